@@ -1,0 +1,1 @@
+"""Differentiable statistical decision theory on JAX."""
