@@ -10,7 +10,8 @@ T = TypeVar("T")
 
 def static(default: Any = dataclasses.MISSING) -> Any:
     """A field that belongs to the tree's structure, and so must be hashable."""
-    return dataclasses.field(default=default, metadata={"static": True})
+    inherited = default is not dataclasses.MISSING  # Lets subclasses add fields without defaults.
+    return dataclasses.field(default=default, kw_only=inherited, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
