@@ -40,9 +40,15 @@ def pytree(cls: type[T]) -> type[T]:
     return cls
 
 
+def assemble(cls: type[T], **fields: Any) -> T:
+    """An instance with these fields, none of them checked."""
+    tree = object.__new__(cls)
+    vars(tree).update(fields)
+    return tree
+
+
 def replace(tree: T, **changes: Any) -> T:
     """A copy of `tree` with some fields changed, and none checked."""
-    copy = object.__new__(type(tree))
-    names = (field.name for field in dataclasses.fields(tree))  # type: ignore[arg-type]
-    vars(copy).update({name: vars(tree)[name] for name in names}, **changes)
-    return copy
+    held = vars(tree)
+    fields = {field.name: held[field.name] for field in dataclasses.fields(tree)}  # type: ignore[arg-type]
+    return assemble(type(tree), **(fields | changes))

@@ -1,0 +1,130 @@
+"""Exact Bayes quantities over all observations, for batches of priors."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from decisionjax._arrays import Numbers, tie_width
+from decisionjax._batch import PriorKernel, as_priors
+from decisionjax._checks import require_fits
+from decisionjax._display import Displayed
+from decisionjax._kernels import bayes_values, decisions
+from decisionjax._labels import Labels
+from decisionjax._problem import Parts, Problem, no_data, require_problem
+from decisionjax._pytree import pytree, replace, static
+from decisionjax._rule import Rule, rule_for
+
+
+@pytree
+class Decomposition(Displayed):
+    """The Bayes risk, one observation at a time. Each field is `[..., observation]`.
+
+    Attributes:
+        predictive: The observation's probability.
+        action: The best action there: an index, or the number.
+        posterior_risk: That action's expected loss; 0 at an impossible observation.
+        contribution: `predictive * posterior_risk`, which sums to the Bayes risk.
+    """
+
+    predictive: Float[Array, "... observation"]
+    action: Array
+    posterior_risk: Float[Array, "... observation"]
+    contribution: Float[Array, "... observation"]
+    observation_labels: Labels = static(None)
+    action_labels: Labels = static(None)
+
+
+@pytree
+class InformationValue(Displayed):
+    """How much the expected loss falls if one may look before acting.
+
+    Attributes:
+        sample: On seeing the problem's observation (EVSI).
+        perfect: On seeing the state itself (EVPI).
+    """
+
+    sample: Float[Array, "..."]
+    perfect: Float[Array, "..."]
+
+
+@PriorKernel
+def bayes_risk_kernel(parts: Parts, priors: Array) -> Array:
+    return bayes_values(parts, priors)
+
+
+@PriorKernel
+def _bayes_rule(parts: Parts, priors: Array) -> Array:
+    return parts.loss.action(decisions(parts, priors)[0])
+
+
+@PriorKernel
+def _predictive(parts: Parts, priors: Array) -> Array:
+    return parts.experiment.gather(priors)
+
+
+@PriorKernel
+def _decompose(parts: Parts, priors: Array) -> Decomposition:
+    choices, risks = decisions(parts, priors)
+    masses = parts.experiment.gather(priors)
+    return Decomposition(masses, parts.loss.action(choices), risks, masses * risks)
+
+
+@PriorKernel
+def _information_value(parts: Parts, priors: Array) -> InformationValue:
+    regret = replace(parts.loss, floor=jnp.zeros_like(parts.loss.floor))
+    blind = bayes_values(Parts(no_data(regret.n_states, priors), regret), priors)
+    gain = blind - bayes_values(Parts(parts.experiment, regret), priors)
+    rounding = jnp.where(gain <= tie_width(gain) * blind, gain, 0)
+    return InformationValue(gain - lax.stop_gradient(rounding), blind)
+
+
+def _per_observation(problem: Problem, prior: Any) -> Numbers:
+    """The priors, if a result for each of them at each observation will fit."""
+    require_problem(problem)
+    priors = as_priors(prior, problem.states, problem.n_states)
+    count = math.prod(np.shape(priors)[:-1])
+    require_fits("the result", count, problem.n_observations, mend="split the priors into blocks")
+    return priors
+
+
+def bayes_risk(problem: Problem, prior: Any) -> Float[Array, "..."]:
+    """The least expected loss of any rule: `Σ_x min_a Σ_s prior[s] likelihood[s, x] loss[s, a]`.
+
+    Leading axes of `prior[..., state]` are a batch. The gradient in the prior is the Bayes rule's
+    risk function, which is a supergradient where the Bayes risk has a kink.
+
+    >>> test = Problem([[0.8, 0.2], [0.2, 0.8]], [[0, 1], [1, 0]])
+    >>> print(bayes_risk(test, [[0.9, 0.1], [0.5, 0.5]]).round(3))
+    [0.1 0.2]
+    """
+    return bayes_risk_kernel(problem, prior)
+
+
+def bayes_rule(problem: Problem, prior: Any) -> Rule:
+    """The best action at every observation, for each prior.
+
+    Ties go to the lowest index or the smallest real action. At an observation that the prior
+    rules out, the action is the best for the states that can produce it, weighted equally.
+    """
+    priors = _per_observation(problem, prior)
+    return rule_for(problem, _bayes_rule(problem, priors), mixed=False, prior=priors)
+
+
+def predictive(problem: Problem, prior: Any) -> Float[Array, "... observation"]:
+    """The probability of each observation under the prior."""
+    return _predictive(problem, _per_observation(problem, prior))
+
+
+def decompose(problem: Problem, prior: Any) -> Decomposition:
+    """What each observation contributes to the Bayes risk."""
+    pieces = _decompose(problem, _per_observation(problem, prior))
+    return replace(pieces, observation_labels=problem.observations, action_labels=problem.actions)
+
+
+def information_value(problem: Problem, prior: Any) -> InformationValue:
+    """The expected value of the problem's observation, and of perfect information."""
+    return _information_value(problem, prior)

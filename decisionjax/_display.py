@@ -1,0 +1,5 @@
+"""Printing results."""
+
+
+class Displayed:
+    pass

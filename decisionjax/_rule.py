@@ -1,0 +1,190 @@
+"""Decision rules."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from decisionjax._arrays import Numbers, cast_floats, default_float, namespace, spoil
+from decisionjax._checks import as_indices, as_numbers, require_distributions, require_finite
+from decisionjax._display import Displayed
+from decisionjax._labels import Labels, align, is_pandas, positions, read_table
+from decisionjax._observed import decide_at
+from decisionjax._problem import Parts, Problem, read_observation
+from decisionjax._pytree import assemble, pytree, static
+from decisionjax.experiments._base import Experiment
+from decisionjax.experiments._tables import Dense
+
+
+class Posterior(NamedTuple):
+    """What a Bayes rule needs in order to act on a reading between the nodes."""
+
+    parts: Parts
+    prior: Float[Array, "... state"]
+
+
+@pytree
+class Rule(Displayed):
+    """What to do at each observation: one action, or a lottery over actions.
+
+    Args:
+        actions: `[..., observation]` indices, or numbers where actions are real. A dict or Series
+            maps observation labels to action labels.
+        probabilities: `[..., observation, action]`, or a DataFrame with those labels.
+
+    `rule(x)` gives the entry of whichever was given, at an observation or an array of them.
+    """
+
+    actions: Any
+    mixture: Any
+    # Turns readings into positions, for experiments whose observations are not plain indices.
+    reader: Experiment | None
+    posterior: Posterior | None
+    n_actions: int | None = static()
+    action_shape: tuple[int, ...] = static()
+    observation_labels: Labels = static()
+    action_labels: Labels = static()
+
+    def __init__(self, actions: Any = None, probabilities: Any = None) -> None:
+        if (actions is None) == (probabilities is None):
+            raise TypeError("give a Rule either actions= or probabilities=")
+        observations = labels = n_actions = None
+        if actions is None:
+            probabilities, observations, labels = read_table(probabilities, "probabilities")
+            if probabilities.ndim < 2:
+                shape = probabilities.shape
+                raise ValueError(f"probabilities must be [..., observation, action], got {shape}")
+            if namespace(probabilities) is np:  # Traced ones are checked rule by rule, when used.
+                require_distributions(probabilities, "probabilities", (observations, labels))
+            n_actions = probabilities.shape[-1]
+        else:
+            actions, observations, labels = _read_actions(actions)
+        vars(self).update(
+            actions=actions,
+            mixture=probabilities,
+            reader=None,
+            posterior=None,
+            n_actions=n_actions,
+            action_shape=(),
+            observation_labels=observations,
+            action_labels=labels,
+        )
+
+    @property
+    def probabilities(self) -> Float[Array, "... observation action"] | None:
+        """Each action's probability; None where actions are real or their number is unknown."""
+        if self.mixture is not None or self.n_actions is None:
+            return self.mixture
+        return spoil(jax.nn.one_hot(self.actions, self.n_actions), self.actions >= 0)
+
+    def __call__(self, observation: Any = None, *, index: Any = None) -> Array:
+        held = self.mixture if self.actions is None else self.actions
+        axis = held.ndim - 1 - (1 if self.actions is None else len(self.action_shape))
+        reader = self.reader or Dense(np.empty((0, held.shape[axis])))
+        if observation is None and index is None:
+            if held.shape[axis] != 1:
+                raise TypeError("give the rule an observation, or index=")
+            index = 0
+        reading, is_index = read_observation(reader, self.observation_labels, observation, index)
+        if self.posterior is not None and not is_index:
+            return _act_between_nodes(self.posterior, reading)
+        return _look_up(held, axis, None if is_index else reader, reading)
+
+
+def _read_actions(actions: Any) -> tuple[Numbers, Labels, Labels]:
+    observations = None
+    if isinstance(actions, Mapping) or is_pandas(actions, "Series"):
+        observations = tuple(actions.keys())
+        actions = list(actions.values()) if isinstance(actions, Mapping) else actions.tolist()
+    if isinstance(actions, jax.Array):
+        array = actions
+    elif namespace(actions) is jnp:
+        array = jnp.asarray(actions)
+    else:
+        array = np.array(actions)
+        if observations is not None or array.dtype.kind in "UO":
+            named = np.array(actions, object)
+            labels = tuple(dict.fromkeys(named.ravel().tolist()))
+            return positions(named, labels, "action"), observations, labels
+    if array.ndim == 0:
+        raise ValueError("actions must have one entry for each observation, got a scalar")
+    return array, observations, None
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _look_up(held: Array, axis: int, reader: Experiment | None, reading: Any) -> Array:
+    index = reading if reader is None else reader.locate(reading)
+    found = jnp.take(held, index, axis, mode="clip")
+    return spoil(found, jnp.broadcast_to(index >= 0, held.shape[:axis] + index.shape))
+
+
+@jax.jit
+def _act_between_nodes(posterior: Posterior, reading: Any) -> Array:
+    parts, prior = cast_floats(posterior, default_float())
+    axes = max(map(jnp.ndim, jax.tree.leaves(reading)))
+    prior = prior.reshape(prior.shape[:-1] + (1,) * axes + prior.shape[-1:])
+    return decide_at(parts, prior, reading, False)[0].action
+
+
+def rule_for(problem: Problem, held: Array, *, mixed: bool, prior: Numbers | None = None) -> Rule:
+    """A computed rule with its problem's labels. `prior` is one that it is a Bayes rule for."""
+    experiment = problem.parts.experiment
+    extends = prior is not None and experiment.is_continuous
+    return assemble(
+        Rule,
+        actions=None if mixed else held,
+        mixture=held if mixed else None,
+        reader=experiment.reader(),
+        posterior=Posterior(problem.parts, prior) if extends else None,
+        n_actions=problem.n_actions,
+        action_shape=problem.parts.loss.action_shape,
+        observation_labels=problem.observations,
+        action_labels=problem.actions,
+    )
+
+
+def as_rule_array(problem: Problem, rule: Any) -> tuple[Numbers, bool]:
+    """A rule's array in the problem's order, and whether it holds probabilities."""
+    n_actions, n_observations = problem.n_actions, problem.n_observations
+    if not isinstance(rule, Rule):
+        frame = is_pandas(rule, "DataFrame")
+        bare = None if frame else Rule(actions=rule)
+        floating = bare is None or jnp.issubdtype(bare.actions.dtype, jnp.floating)
+        rule = Rule(probabilities=rule) if frame or (floating and n_actions) else bare
+    mixed = rule.actions is None
+    if mixed and n_actions is None:
+        raise TypeError("this loss has real-valued actions, so give Rule(actions=...)")
+    held = rule.mixture if mixed else rule.actions
+    tail = (n_actions,) if mixed else problem.parts.loss.action_shape
+    if held.ndim > len(tail):
+        observations = problem.observations or range(n_observations)
+        held = align(held, rule.observation_labels, observations, "rule", -1 - len(tail))
+    if mixed:
+        held = align(held, rule.action_labels, problem.actions or range(tail[0]), "rule", -1)
+    if held.shape[-1 - len(tail) :] != (n_observations, *tail):
+        wanted = ", ".join(map(str, (n_observations, *tail)))
+        kind = "probabilities" if mixed else "actions"
+        raise ValueError(f"the rule's {kind} must have shape [..., {wanted}], got {held.shape}")
+    if mixed:
+        return held, True
+    if rule.action_labels not in (None, problem.actions):
+        held = _translate(held, rule.action_labels, problem)
+    if n_actions is not None:
+        return as_indices(held, n_actions, "actions"), False
+    held = as_numbers(held, "actions", copy=False)
+    require_finite(held, "actions")
+    return held, False
+
+
+def _translate(indices: Numbers, labels: Any, problem: Problem) -> Numbers:
+    """Turn positions among a rule's own labels into the problem's actions."""
+    if problem.n_actions is None:
+        own = as_numbers(labels, "actions")
+    else:
+        own = positions(list(labels), problem.actions or range(problem.n_actions), "action")
+    xp = namespace(indices)
+    return xp.where(indices < 0, -1, xp.asarray(own)[indices])

@@ -1,0 +1,142 @@
+"""The seam between likelihoods and everything that uses them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from decisionjax._arrays import Numbers
+from decisionjax._checks import as_indices, require_fits
+from decisionjax._labels import Labels
+from decisionjax._pytree import pytree, static
+from decisionjax._tiles import map_rows, tile_size
+
+
+@pytree
+class Experiment:
+    """A likelihood[state, observation] that need not be held as a table.
+
+    `shape`, `outcomes` and `np.asarray(experiment)` are public; the rest serves the kernels.
+    """
+
+    states: Labels = static(None)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of states and of observations."""
+        raise NotImplementedError
+
+    @property
+    def outcomes(self) -> Numbers:
+        """What each observation stands for: a count, a row of counts or a reading."""
+        return np.arange(self.shape[1])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        require_fits("the likelihood as a table", *self.shape, mend="pass it to Problem as it is")
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            return np.array(jax.tree.map(jnp.asarray, self).rows(), dtype)
+
+    def __repr__(self) -> str:
+        return "Experiment({:,} states, {:,} observations)".format(*self.shape)
+
+    def rows(self, states: Int[Array, " k"] | None = None) -> Float[Array, "k observation"]:
+        """The table's rows for some states, or for all."""
+        raise NotImplementedError
+
+    def columns(self, index: Int[Array, " k"]) -> Float[Array, "k state"]:
+        raise NotImplementedError
+
+    def log_columns(self, index: Int[Array, " k"]) -> Float[Array, "k state"]:
+        """Log-likelihoods, up to a constant for each observation."""
+        raise NotImplementedError
+
+    def gather(self, weights: Float[Array, "... state"]) -> Float[Array, "... observation"]:
+        """`weights @ likelihood`."""
+        raise NotImplementedError
+
+    def expect(self, values: Float[Array, "... observation"]) -> Float[Array, "... state"]:
+        """`values @ likelihood.T`."""
+        raise NotImplementedError
+
+    def map_tables(self, change: Callable[[Any], "Experiment"]) -> "Experiment":
+        """This experiment with `change` applied to each table that it is made of."""
+        return change(self)
+
+    def weigh(
+        self, priors: Float[Array, "prior state"], features: Float[Array, "k state"]
+    ) -> Float[Array, "prior k observation"]:
+        """The sum over states of prior × feature × likelihood."""
+        tile = max(64, tile_size(len(priors) * self.shape[0]))
+        sums = map_rows(lambda some: self.gather(some[:, None] * priors), features, tile)
+        return sums.swapaxes(0, 1)
+
+    def average(
+        self, values: Float[Array, "rule k observation"], features: Float[Array, "k state"]
+    ) -> Float[Array, "rule state"]:
+        """The sum over k and observations of value × feature × likelihood: `weigh` transposed."""
+        return (self.expect(values) * features).sum(1)
+
+    def map_columns(self, kernel: Callable[[Array, Array], Any], batch: int) -> Any:
+        """`kernel(some, table[state, some]) -> [batch, some]`, over blocks that cover the table."""
+        n_states, n_observations = self.shape
+        tile = tile_size(batch * n_states)
+        if n_observations <= tile:
+            return kernel(indices(n_observations), self.rows())
+
+        def block(index: Array) -> Any:
+            return jax.tree.map(jnp.transpose, kernel(index, self.columns(index).T))
+
+        return jax.tree.map(jnp.transpose, map_rows(block, indices(n_observations), tile))
+
+    def map_states(self, kernel: Callable[[Array, Array], Array], batch: int) -> Array:
+        """`kernel(some, table[some, observation]) -> [batch, some]`, likewise."""
+        n_states, n_observations = self.shape
+        tile = tile_size(batch * n_observations)
+        if n_states <= tile:
+            return kernel(indices(n_states), self.rows())
+        return map_rows(lambda some: kernel(some, self.rows(some)).T, indices(n_states), tile).T
+
+    # A reading is what a user says was observed. Most experiments take it as an index.
+
+    @property
+    def is_continuous(self) -> bool:
+        """Whether readings can fall between the observations that the table holds."""
+        return False
+
+    def reader(self) -> "Experiment | None":
+        """What `read` and `locate` need, without the table; None if readings are indices."""
+        return None
+
+    def read(self, observation: Any) -> Any:
+        """Check what the user gave, and return it as arrays."""
+        return as_indices(observation, self.shape[1], "observation")
+
+    def locate(self, reading: Any) -> Int[Array, "..."]:
+        """The index of the observation nearest each reading, or -1 for a bad one."""
+        return reading
+
+    def log_likelihood(self, reading: Any) -> Float[Array, "k state"]:
+        """Like `log_columns`, at the readings themselves."""
+        return self.log_columns(self.locate(reading))
+
+    def relative_columns(
+        self, index: Int[Array, " k"], support: Bool[Array, "#k state"]
+    ) -> Float[Array, "k state"]:
+        """Likelihoods scaled so that the largest over `support` is 1, or left as they are."""
+        return relative(self.log_columns(index), support)
+
+
+def indices(count: int) -> Int[Array, " count"]:
+    return jnp.arange(count, dtype=np.int32)
+
+
+def relative(log_likelihood: Array, support: Array) -> Array:
+    """`exp(log_likelihood)`, scaled so that no state that matters underflows."""
+    peak = jnp.where(support, log_likelihood, -jnp.inf).max(-1, keepdims=True)
+    peak = lax.stop_gradient(jnp.where(peak > -jnp.inf, peak, 0))
+    # States outside the support can lie far above the peak, and must stay finite.
+    return jnp.exp(jnp.minimum(log_likelihood - peak, np.log(jnp.finfo(peak.dtype).max) / 2))

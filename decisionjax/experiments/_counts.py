@@ -1,0 +1,182 @@
+"""Experiments that count."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy import special
+
+from decisionjax._arrays import Numbers, constant, is_traced, matmul, namespace, spoil
+from decisionjax._checks import (
+    NEGATIVE_ROOM,
+    as_count,
+    require,
+    require_axes,
+    require_distributions,
+    require_fits,
+    require_non_negative,
+)
+from decisionjax._counting import compositions
+from decisionjax._labels import Labels, read_by_state
+from decisionjax._pytree import replace
+from decisionjax.experiments._base import Experiment
+from decisionjax.experiments._held import held, is_replaying
+from decisionjax.experiments._tables import Repeated, log_sums, logged, safe_log
+
+# Below this many states, sharing equal rows saves less than the indexing costs.
+_SHARE_ROWS_FROM = 256
+
+
+def sharing_rows(
+    build: Callable[[Numbers], Experiment], parameters: Numbers, states: Labels
+) -> Experiment:
+    """`build(parameters)`, with one row for each distinct parameter if many repeat."""
+    # A replay must keep its shapes, or every call would compile.
+    if len(parameters) >= _SHARE_ROWS_FROM and not is_traced(parameters) and not is_replaying():
+        distinct, index = np.unique_inverse(_as_keys(parameters))
+        if 2 * len(distinct) <= len(parameters):
+            rows = np.empty((len(distinct), *parameters.shape[1:]))
+            rows[index] = parameters
+            return Repeated(build(rows), index.astype(np.int32), states=states)
+    return replace(build(parameters), states=states)
+
+
+def _as_keys(parameters: np.ndarray) -> np.ndarray:
+    if parameters.ndim == 1:
+        return parameters
+    return np.ascontiguousarray(parameters).view(f"V{8 * parameters.shape[1]}")[:, 0]
+
+
+def _log_factorials(largest: int) -> np.ndarray:
+    return np.fromiter(map(math.lgamma, range(1, largest + 2)), float)
+
+
+def _counting(counts: np.ndarray, log_ways: np.ndarray, p: Numbers) -> tuple[Numbers, Any]:
+    """`log(ways × Π p^count)` by state and observation, and `Logged.edge` for it."""
+    require_fits("the likelihood", len(p), len(counts))
+    xp = namespace(p)
+    multiply = matmul if xp is jnp else np.matmul
+    powers = counts.T.astype(p.dtype)
+    zero = p <= 0
+    table = multiply(xp.log(xp.where(zero, 1, p)), powers)
+    table += log_ways.astype(p.dtype)
+    if xp is np:
+        some = zero.any(1)
+        table[some] = np.where(zero[some] @ powers > 0, -np.inf, table[some])
+        return table, None
+    misses = multiply(zero.astype(p.dtype), powers)
+    # With one count on a category of probability 0, the entry is linear in that probability.
+    slope = jnp.exp(jnp.where(misses == 1, table, -jnp.inf))
+    edge = slope * multiply(jnp.where(zero, p - constant(p), 0), powers)
+    return jnp.where(misses > 0, -jnp.inf, table), edge
+
+
+def _trials(counts: np.ndarray, p: Numbers, **fields: Any) -> Experiment:
+    factorials = _log_factorials(counts[0].sum())
+    table, edge = _counting(counts, factorials[-1] - factorials[counts].sum(1), p)
+    if is_traced(table):  # In float32, large log-factorials round the rows' sums away from 1.
+        table -= constant(log_sums(table))[:, None]
+    return logged(table, edge=edge, **fields)
+
+
+def binomial(n: int, p: Any) -> Experiment:
+    """The number of successes, 0 to `n`, in `n` trials that succeed with probability `p[state]`."""
+    n = as_count(n, "n", 0)
+    p, states = read_by_state(p, "p")
+    require_axes(p, "p", "state")
+    inside = (p >= -NEGATIVE_ROOM) & (p <= 1 + NEGATIVE_ROOM)
+    p = spoil(p, require(inside, p, "p", "it must lie between 0 and 1", [states]))
+
+    def build(p: Numbers) -> Experiment:
+        counts = compositions(n, 2, "the likelihood", len(p))
+        return _trials(counts, namespace(p).stack([p, 1 - p], 1))
+
+    return sharing_rows(build, p, states)
+
+
+def multinomial(n: int, p: Any) -> Experiment:
+    """The counts of `n` trials over categories of probability `p[state, category]`.
+
+    Observations run in ascending order from (0, …, 0, n) to (n, 0, …, 0); `.outcomes` lists them.
+    """
+    n = as_count(n, "n", 0)
+    p, states = read_by_state(p, "p")
+    require_axes(p, "p", "state", "category")
+    p = spoil(p, require_distributions(p, "p", (states, None)))
+
+    def build(p: Numbers) -> Experiment:
+        counts = compositions(n, p.shape[1], "the likelihood", len(p))
+        return _trials(counts, p / constant(p.sum(1, keepdims=True)), counts=counts)
+
+    return sharing_rows(build, p, states)
+
+
+def hypergeometric(population: int, successes: Any, draws: int) -> Experiment:
+    """The successes, 0 to `draws`, drawn without replacement from `successes[state]` of them."""
+    population, draws = as_count(population, "population"), as_count(draws, "draws", 0)
+    if draws > population:
+        raise ValueError(f"draws is {draws}, more than the population of {population}")
+    successes, states = read_by_state(successes, "successes")
+    require_axes(successes, "successes", "state")
+    xp = namespace(successes)
+    whole = (successes >= 0) & (successes <= population) & (successes == xp.floor(successes))
+    rule = f"it must be a whole number from 0 to {population}"
+    successes = spoil(successes, require(whole, successes, "successes", rule, [states]))
+
+    def log_choices(total: Numbers) -> Numbers:
+        """log C(total, x) for x up to `draws`, by a sum that a huge population does not round."""
+        taken = np.arange(draws)
+        terms = safe_log(xp.maximum(total[:, None] - taken, 0) / (taken + 1))
+        return xp.pad(xp.cumsum(terms, 1), ((0, 0), (1, 0)))
+
+    def build(successes: Numbers) -> Experiment:
+        require_fits("the likelihood", len(successes), draws + 1)
+        table = log_choices(successes) + log_choices(population - successes)[:, ::-1]
+        return logged(table - log_sums(table)[:, None])
+
+    return sharing_rows(build, successes, states)
+
+
+def poisson(rate: Any, *, max_count: int | None = None) -> Experiment:
+    """A count with mean `rate[state]`. The last observation means `max_count` or more.
+
+    By default `max_count` leaves that tail under 1e-16 in every state. Traced rates need it.
+    """
+    rate, states = read_by_state(rate, "rate")
+    require_axes(rate, "rate", "state")
+    rate = spoil(rate, require_non_negative(rate, "rate", [states]))
+
+    def far_count() -> int:
+        if is_traced(rate):
+            raise TypeError("poisson needs max_count= when its rate is traced")
+        return math.ceil(rate.max() + 9 * math.sqrt(rate.max())) + 20
+
+    last = held(far_count) if max_count is None else as_count(max_count, "max_count")
+
+    def build(rate: Numbers) -> Experiment:
+        require_fits("the likelihood", len(rate), last + 1)
+        xp = namespace(rate)
+        counts = np.arange(last + 1)[:, None]
+        table, edge = _counting(counts, -_log_factorials(last), rate[:, None])
+        table = table - rate[:, None]
+        table = xp.concatenate([table[:, :-1], _log_tail(table, rate)[:, None]], 1)
+        return logged(table - constant(log_sums(table))[:, None], edge=edge)
+
+    return sharing_rows(build, rate, states)
+
+
+def _log_tail(log_pmf: Numbers, rate: Numbers) -> Numbers:
+    """The log-probability of a Poisson count at or past the table's last."""
+    xp = namespace(rate)
+    last = log_pmf.shape[1] - 1
+    small = rate < last
+    # Below the last count, the ratios of successive terms shrink fast enough to sum.
+    further = np.arange(last + 1, last + 40 + 9 * math.isqrt(last))
+    ratios = xp.where(small, rate, 0)[:, None] / further.astype(rate.dtype)
+    series = log_pmf[:, -1] + xp.log1p(xp.cumprod(ratios, 1).sum(1))
+    if xp is jnp:
+        return jnp.where(small, series, jnp.log(special.gammainc(last, jnp.maximum(rate, last))))
+    below = np.where(small, 0, np.exp(log_pmf[:, :-1]).sum(1))
+    return np.where(small, series, np.log1p(-below))

@@ -1,0 +1,180 @@
+"""Independent experiments, kept as their factors."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from decisionjax._arrays import Numbers, matmul, namespace
+from decisionjax._labels import read_table
+from decisionjax._pytree import pytree, replace
+from decisionjax._tiles import map_rows, tile_size
+from decisionjax.experiments._base import Experiment, indices
+from decisionjax.experiments._tables import Dense, Repeated, from_probabilities, in_order, pooled
+
+
+@pytree
+class Product(Experiment):
+    factors: tuple[Experiment, ...]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(factor.shape[1] for factor in self.factors)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.factors[0].shape[0], math.prod(self.sizes)
+
+    @property
+    def outcomes(self) -> Numbers:
+        parts = np.unravel_index(np.arange(self.shape[1]), self.sizes)
+        columns = [factor.outcomes[part] for factor, part in zip(self.factors, parts)]
+        return namespace(columns).column_stack(columns)
+
+    def rows(self, states: Array | None = None) -> Array:
+        return _outer([factor.rows(states) for factor in self.factors])
+
+    def _split(self, index: Array) -> Any:
+        return zip(self.factors, jnp.unravel_index(index, self.sizes))
+
+    def columns(self, index: Array) -> Array:
+        return functools.reduce(jnp.multiply, [f.columns(part) for f, part in self._split(index)])
+
+    def log_columns(self, index: Array) -> Array:
+        return functools.reduce(jnp.add, [f.log_columns(part) for f, part in self._split(index)])
+
+    def map_tables(self, change: Callable[[Any], Experiment]) -> Experiment:
+        return replace(self, factors=tuple(factor.map_tables(change) for factor in self.factors))
+
+    def _grid(self) -> tuple[list[Experiment], Array] | None:
+        """The factors' distinct rows and each state's cell, if the states mostly fill that grid."""
+        shared = [factor for factor in self.factors if isinstance(factor, Repeated)]
+        cells = math.prod(factor.base.shape[0] for factor in shared)
+        if len(shared) < len(self.factors) or cells > 8 * self.shape[0]:
+            return None
+        cell = functools.reduce(lambda i, f: i * f.base.shape[0] + f.index, shared, np.int32(0))
+        return [factor.base for factor in shared], jnp.asarray(cell)
+
+    def _halves(self, states: Array) -> tuple[Array, Array]:
+        rows = [factor.rows(states) for factor in self.factors]
+        return _outer(rows[: len(rows) // 2]), _outer(rows[len(rows) // 2 :])
+
+    def _state_tile(self, batch: int) -> int:
+        half = len(self.factors) // 2
+        widest = max(math.prod(self.sizes[:half]), math.prod(self.sizes[half:]))
+        return min(self.shape[0], tile_size((batch + 1) * widest))
+
+    def gather(self, weights: Array) -> Array:
+        batch, (n_states, n_observations) = weights.shape[:-1], self.shape
+        flat = weights.reshape(-1, n_states)
+        if grid := self._grid():
+            bases, cell = grid
+            sizes = [base.shape[0] for base in bases]
+            sums = _along_axes([b.gather for b in bases], sizes, pooled(flat, cell, math.prod(sizes)))
+            return sums.reshape(*batch, n_observations)
+
+        @jax.checkpoint
+        def add_block(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+            states, some = block
+            left, right = self._halves(states)
+            sums = matmul(lax.collapse(some.T[:, None] * left.T, 0, 2), right)
+            return total + sums.reshape(total.shape), None
+
+        tile = self._state_tile(len(flat))
+        padding = (0, -n_states % tile)
+        states = jnp.pad(indices(n_states), padding).reshape(-1, tile)
+        blocks = jnp.pad(flat.T, (padding, (0, 0))).reshape(-1, tile, len(flat))
+        empty = jnp.zeros((*batch, n_observations), weights.dtype)
+        return lax.scan(add_block, empty, (states, blocks))[0]
+
+    def expect(self, values: Array) -> Array:
+        batch, (n_states, n_observations) = values.shape[:-1], self.shape
+        flat = values.reshape(-1, n_observations)
+        if grid := self._grid():
+            bases, cell = grid
+            means = _along_axes([base.expect for base in bases], self.sizes, flat)
+            return means[:, cell].reshape(*batch, n_states)
+
+        def block(states: Array) -> Array:
+            left, right = self._halves(states)
+            inner = matmul(right, flat.reshape(-1, right.shape[1]).T)
+            return (inner.reshape(len(states), len(flat), -1) * left[:, None]).sum(2)
+
+        means = map_rows(block, indices(n_states), self._state_tile(len(flat)))
+        return means.T.reshape(*batch, n_states)
+
+    # A reading is an index, or a tuple with one reading for each factor.
+
+    @property
+    def is_continuous(self) -> bool:
+        return any(factor.is_continuous for factor in self.factors)
+
+    def reader(self) -> Experiment:
+        return Product(tuple(f.reader() or Dense(np.empty((0, f.shape[1]))) for f in self.factors))
+
+    def read(self, observation: Any) -> Any:
+        if not isinstance(observation, tuple):
+            return super().read(observation)
+        if len(observation) != len(self.factors):
+            raise ValueError(
+                f"a tuple must hold one observation for each of the {len(self.factors)} factors, "
+                f"got {len(observation)}; give a batch of indices as a list"
+            )
+        return tuple(factor.read(part) for factor, part in zip(self.factors, observation))
+
+    def locate(self, reading: Any) -> Array:
+        if not isinstance(reading, tuple):
+            return reading
+        index: Any = 0
+        for factor, own in zip(self.factors, reading):
+            part = factor.locate(own)
+            index = jnp.where((index < 0) | (part < 0), -1, index * factor.shape[1] + part)
+        return index
+
+    def log_likelihood(self, reading: Any) -> Array:
+        if not isinstance(reading, tuple):
+            return self.log_columns(reading)
+        terms = [factor.log_likelihood(part) for factor, part in zip(self.factors, reading)]
+        return functools.reduce(jnp.add, terms)
+
+
+def _outer(tables: Sequence[Array]) -> Array:
+    return functools.reduce(lambda a, b: lax.collapse(a[:, :, None] * b[:, None], 1, 3), tables)
+
+
+def _along_axes(maps: Sequence[Callable[[Array], Array]], sizes: Sequence[int], flat: Array) -> Array:
+    """Apply one linear map along each axis of a batch of flattened grids."""
+    grid = flat.reshape(len(flat), *sizes)
+    for apply in reversed(maps):
+        grid = jnp.moveaxis(apply(grid), -1, 1)
+    return grid.reshape(len(flat), -1)
+
+
+def product(first: Any, second: Any, *others: Any) -> Experiment:
+    """Experiments, or likelihood tables, that are independent given the state.
+
+    Observations run in row-major order, and the joint table is never formed. An observation is
+    given by that index, or as a tuple with one observation for each factor.
+    """
+    given = [_as_experiment(factor) for factor in (first, second, *others)]
+    counts = [factor.shape[0] for factor in given]
+    if len(set(counts)) > 1:
+        raise ValueError(f"every factor needs one row for each state, but they have {counts} rows")
+    states = next((factor.states for factor in given if factor.states is not None), None)
+    joint = Product(tuple(in_order(factor, states, "a factor") for factor in given), states=states)
+    if joint.shape[1] >= 2**31:
+        raise ValueError(f"the product has {joint.shape[1]:,} observations, past the limit of 2^31")
+    return joint
+
+
+def _as_experiment(factor: Any) -> Experiment:
+    if isinstance(factor, Experiment):
+        return factor
+    table, states, observations = read_table(factor, "a factor")
+    return replace(from_probabilities(table, (states, observations), False), states=states)

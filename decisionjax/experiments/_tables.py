@@ -1,0 +1,274 @@
+"""Experiments held as one table: of probabilities, of their logs, or of the distinct rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from decisionjax._arrays import Numbers, constant, divide, dot, matmul, namespace, spoil
+from decisionjax._checks import (
+    Axes,
+    require,
+    require_axes,
+    require_non_negative,
+    require_unit_sums,
+    sum_room,
+)
+from decisionjax._labels import Labels, matching, read_table
+from decisionjax._pytree import pytree, replace, static
+from decisionjax._tiles import tile_size
+from decisionjax.experiments._base import Experiment
+
+
+@pytree
+class Tabular(Experiment):
+    """An experiment whose `rows()` is cheap enough to multiply by."""
+
+    observations: Labels = static(None)
+
+    def gather(self, weights: Array) -> Array:
+        return _times(weights, self.rows())
+
+    def expect(self, values: Array) -> Array:
+        return _times(values, self.rows().T)
+
+    def weigh(self, priors: Array, features: Array) -> Array:
+        if not self._folds(len(priors), len(features)):
+            return super().weigh(priors, features)
+        sums = matmul(priors, self.folded(features))
+        return sums.reshape(len(priors), len(features), self.shape[1])
+
+    def average(self, values: Array, features: Array) -> Array:
+        if not self._folds(len(values), len(features)):
+            return super().average(values, features)
+        return matmul(lax.collapse(values, 1, 3), self.folded(features).T)
+
+    def folded(self, features: Float[Array, "k state"]) -> Float[Array, "state k*observation"]:
+        return lax.collapse(features.T[:, :, None] * self.rows()[:, None], 1, 3)
+
+    def _folds(self, batch: int, n_features: int) -> bool:
+        """Whether features are cheaper to fold into the table than into the batch."""
+        n_states, n_observations = self.shape
+        return batch > n_observations and n_features <= tile_size(n_states * n_observations)
+
+    def scaled(self) -> "Dense":
+        """The table with each column's largest entry at 1, which changes no best action."""
+        table = self.rows()
+        return Dense(divide(table, lax.stop_gradient(table.max(0)), table))
+
+    def support(self) -> "Dense":
+        """1 where a state can produce an observation, however rarely."""
+        raise NotImplementedError
+
+
+def _times(batch: Array, table: Array) -> Array:
+    # Guarding a product copies its right operand, so the smaller one goes there.
+    flat = batch.reshape(-1, batch.shape[-1])
+    if len(flat) == 1:
+        product = dot(flat[0], table)
+    else:
+        product = matmul(flat, table) if flat.size >= table.size else matmul(table.T, flat.T).T
+    return product.reshape(*batch.shape[:-1], table.shape[1])
+
+
+@pytree
+class Dense(Tabular):
+    table: Float[Numbers, "state observation"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.table.shape[-2:]
+
+    def rows(self, states: Array | None = None) -> Array:
+        return self.table if states is None else self.table[states]
+
+    def columns(self, index: Array) -> Array:
+        return self.table[:, index].T
+
+    def log_columns(self, index: Array) -> Array:
+        return safe_log(self.columns(index))
+
+    def relative_columns(self, index: Array, support: Array) -> Array:
+        columns = self.columns(index)
+        peak = lax.stop_gradient(jnp.where(support, columns, 0).max(-1, keepdims=True))
+        return divide(columns, peak, columns)
+
+    def support(self) -> "Dense":
+        return Dense((self.table > 0).astype(self.table.dtype))
+
+
+@pytree
+class Logged(Tabular):
+    """`exp(offsets + peaks)`. Each column's peak is split off before any cast to float32."""
+
+    offsets: Float[Numbers, "state observation"]
+    peaks: Float[Numbers, " observation"]
+    # Zeros that carry the derivative of entries whose logarithm is -inf.
+    edge: Float[Numbers, "state observation"] | None = None
+    counts: Int[Numbers, "observation category"] | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.offsets.shape[-2:]
+
+    @property
+    def outcomes(self) -> Numbers:
+        return super().outcomes if self.counts is None else self.counts
+
+    def rows(self, states: Array | None = None) -> Array:
+        some = slice(None) if states is None else states
+        table = jnp.exp(self.offsets[some] + self.peaks)
+        return table if self.edge is None else table + self.edge[some]
+
+    def columns(self, index: Array) -> Array:
+        table = jnp.exp(self.offsets[:, index] + self.peaks[index])
+        return (table if self.edge is None else table + self.edge[:, index]).T
+
+    def log_columns(self, index: Array) -> Array:
+        return self.offsets[:, index].T
+
+    def scaled(self) -> Dense:
+        return Dense(jnp.exp(self.offsets))
+
+    def support(self) -> Dense:
+        return Dense((self.offsets > -jnp.inf).astype(self.offsets.dtype))
+
+
+@pytree
+class Repeated(Experiment):
+    """States that share the rows of a smaller experiment, as those on a grid do."""
+
+    base: Experiment
+    index: Int[Numbers, " state"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.index.shape[-1], self.base.shape[1]
+
+    @property
+    def outcomes(self) -> Numbers:
+        return self.base.outcomes
+
+    def rows(self, states: Array | None = None) -> Array:
+        return self.base.rows(self.index if states is None else self.index[states])
+
+    def columns(self, index: Array) -> Array:
+        return self.base.columns(index)[:, self.index]
+
+    def log_columns(self, index: Array) -> Array:
+        return self.base.log_columns(index)[:, self.index]
+
+    def gather(self, weights: Array) -> Array:
+        return self.base.gather(pooled(weights, self.index, self.base.shape[0]))
+
+    def expect(self, values: Array) -> Array:
+        return self.base.expect(values)[..., self.index]
+
+    def map_tables(self, change: Callable[[Any], Experiment]) -> Experiment:
+        return replace(self, base=self.base.map_tables(change))
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.base.is_continuous
+
+    def reader(self) -> Experiment | None:
+        return self.base.reader()
+
+    def read(self, observation: Any) -> Any:
+        return self.base.read(observation)
+
+    def locate(self, reading: Any) -> Array:
+        return self.base.locate(reading)
+
+    def log_likelihood(self, reading: Any) -> Array:
+        return self.base.log_likelihood(reading)[:, self.index]
+
+
+def pooled(weights: Array, index: Array, count: int) -> Array:
+    """Sums of the last axis by group."""
+    return jnp.zeros((*weights.shape[:-1], count), weights.dtype).at[..., index].add(weights)
+
+
+def safe_log(x: Numbers) -> Numbers:
+    """`log(x)`, with -inf at 0 but no warning and no NaN derivative."""
+    xp = namespace(x)
+    return xp.where(x == 0, -np.inf, xp.log(xp.where(x == 0, 1, x)))
+
+
+def exponentiated(experiment: Experiment) -> Experiment:
+    """The same likelihood, with the logarithms undone once and for all."""
+    return experiment.map_tables(lambda table: Dense(table.rows()))
+
+
+def in_order(experiment: Experiment, states: Labels, name: str) -> Experiment:
+    """The experiment without its own labels, with its states in the order of `states`."""
+    own, bare = experiment.states, replace(experiment, states=None)
+    if isinstance(bare, Tabular):
+        bare = replace(bare, observations=None)
+    if own is None or states is None or own == states:
+        return bare
+    return Repeated(bare, matching(own, states, name))
+
+
+def logged(log_table: Numbers, **fields: Any) -> Logged:
+    """Wrap normalised log-likelihoods. A NumPy table is overwritten."""
+    peaks = constant(log_table.max(0))
+    peaks = namespace(peaks).where(peaks > -np.inf, peaks, 0)
+    log_table -= peaks
+    return Logged(log_table, peaks, **fields)
+
+
+def log_sums(log_table: Numbers) -> Numbers:
+    xp = namespace(log_table)
+    peak = constant(log_table.max(1))
+    peak = xp.where(peak > -np.inf, peak, 0)
+    return peak + safe_log(xp.exp(log_table - peak[:, None]).sum(1))
+
+
+def from_probabilities(table: Numbers, axes: Axes, normalize: bool) -> Tabular:
+    """Check a table of probabilities, or of counts if `normalize`."""
+    require_axes(table, "likelihood", "state", "observation")
+    xp = namespace(table)
+    valid = require_non_negative(table, "likelihood", axes, room=1e-15)
+    totals = table.sum(1)
+    if normalize:
+        valid &= require(totals > 0, totals, "likelihood's row sum", "it must be positive", axes[:1])
+        table = table / totals[:, None]
+    else:
+        mend = "pass normalize=True for counts or rounded rows"
+        if xp is np and abs(table.sum(0) - 1).max() <= sum_room(len(table)):
+            mend = "the columns sum to 1, so it may be transposed: rows must be states"
+        valid &= require_unit_sums(totals, table.shape[1], "likelihood", axes[:1], mend)
+    if xp is np and table.min() < _FLOAT32_SAFE:
+        table = np.maximum(table, 0)
+        if np.any((table > 0) & (table < _FLOAT32_SAFE)):
+            return logged(safe_log(table))
+    return Dense(spoil(table, valid))
+
+
+# Smaller probabilities are kept as logarithms, since a cast to float32 would lose them.
+_FLOAT32_SAFE = 1e-30
+
+
+def from_log(log_likelihood: Any, *, normalize: bool = False) -> Experiment:
+    """An experiment from `log_likelihood[state, observation]`, where -inf means impossible.
+
+    Each row must hold the logarithms of probabilities that sum to 1, or with `normalize=True`
+    those up to a constant.
+    """
+    name = "log_likelihood"
+    table, states, observations = read_table(log_likelihood, name)
+    require_axes(table, name, "state", "observation")
+    valid = require(table < np.inf, table, name, "it must be finite or -inf", (states, observations))
+    sums = log_sums(table)
+    if normalize:
+        valid &= require(sums > -np.inf, sums, f"{name}'s row", "some entry must be finite", [states])
+        table = table - sums[:, None]
+    else:
+        totals = namespace(sums).exp(sums.clip(max=80))
+        mend = "add a column for the other outcomes, or pass normalize=True"
+        valid &= require_unit_sums(totals, table.shape[1], f"exp({name})", [states], mend)
+    return logged(spoil(table, valid), states=states, observations=observations)

@@ -1,0 +1,144 @@
+"""Pinball and absolute loss, whose best action is a posterior quantile."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from decisionjax._arrays import (
+    Numbers,
+    constant,
+    dot,
+    first_true,
+    matmul,
+    namespace,
+    spoil,
+    tie_width,
+)
+from decisionjax._checks import as_numbers, require, require_axes
+from decisionjax._pytree import pytree, replace
+from decisionjax._tiles import tile_size
+from decisionjax.experiments._base import Experiment
+from decisionjax.experiments._tables import Tabular
+from decisionjax.losses._base import Estimation, Loss, estimation_fields
+
+# Up to this many targets, a product with all their distances beats cumulative sums.
+_DISTANCE_TABLE = 512
+
+
+@pytree
+class Pinball(Estimation):
+    """Some best action is always a target, so a choice is a target's rank."""
+
+    quantile: Float[Numbers, ""]
+    order: Int[Numbers, " state"]
+
+    @property
+    def n_choices(self) -> int:
+        return self.n_states
+
+    @property
+    def ranked(self) -> Array:
+        return self.target[self.order]
+
+    def reordered(self, order: np.ndarray) -> Self:
+        moved = super().reordered(order)
+        return replace(moved, order=_ranking(moved.target))
+
+    def penalty(self, error: Array) -> Array:
+        # Unlike `maximum`, this keeps a zero derivative in the quantile at zero error.
+        return error * jnp.where(error > 0, self.quantile, self.quantile - 1)
+
+    def action(self, choice: Array) -> Array:
+        return self.ranked[choice] + self.origin
+
+    def rule_from(self, plan: Array) -> Array:
+        # The loss is convex, so the mean of a mixture is at least as good in every state.
+        return dot(self.ranked, plan) + self.origin
+
+    def excess(self, states: Array, choice: Array) -> Array:
+        return self.centred_excess(states, self.ranked[choice])
+
+    def risk(self, experiment: Experiment, choices: Array) -> Array:
+        return replace(self, origin=0).action_risk(experiment, self.ranked[choices])
+
+    def _masses(self, priors: Array, table: Array) -> Float[Array, "prior rank observation"]:
+        return (priors * self.weight)[:, self.order, None] * table[self.order]
+
+    def best(self, experiment: Experiment, priors: Array) -> tuple[Array, Array]:
+        def block(_: Array, table: Array) -> tuple[Array, Array]:
+            masses = self._masses(priors, table)
+            below = jnp.cumsum(masses, 1)
+            rank = first_true(below >= self.quantile * (1 - tie_width(below)) * below[:, -1:], 1)
+            errors = self.ranked[:, None] - self.ranked[rank][:, None]
+            return rank, (masses * self.penalty(errors)).sum(1)
+
+        return experiment.map_columns(block, len(priors))
+
+    def _penalties(self, masses: Array, sign: int) -> Array:
+        """For each rank r, the sum over ranks i of `masses[i] * penalty(sign * (t[i] - t[r]))`."""
+        if self.n_states <= _DISTANCE_TABLE:
+            return matmul(self.penalty(sign * (self.ranked - self.ranked[:, None])), masses)
+        gaps = jnp.diff(self.ranked)[:, None]
+        below = jnp.cumsum(self.penalty(-sign * gaps) * jnp.cumsum(masses[:, :-1], 1), 1)
+        tails = self.penalty(sign * gaps) * lax.cumsum(masses[:, 1:], 1, reverse=True)
+        above = lax.cumsum(tails, 1, reverse=True)
+        return jnp.pad(below, ((0, 0), (1, 0), (0, 0))) + jnp.pad(above, ((0, 0), (0, 1), (0, 0)))
+
+    def costs(self, experiment: Experiment, priors: Array) -> Array:
+        return self._penalties(self._masses(priors, experiment.rows()), 1)
+
+    def mixed_risk(self, experiment: Experiment, mixtures: Array) -> Array:
+        by_rank = (self._penalties(mixtures, -1) * experiment.rows(self.order)).sum(2)
+        return self.weight * jnp.zeros_like(by_rank).at[:, self.order].set(by_rank)
+
+    def bayes_excess(self, experiment: Experiment, priors: Array) -> Array:
+        if not isinstance(experiment, Tabular) or len(priors) < 256 or self.n_states > 2**11:
+            return super().bayes_excess(experiment, priors)
+        # The best action leaves each gap between targets on its cheaper side, which costs
+        # gap × min((1 - q) × mass below, q × mass above).
+        masses = (self.weight[:, None] * experiment.rows())[self.order]
+        gaps, q = jnp.diff(self.ranked, append=self.ranked[-1:]), self.quantile
+        worst = self.largest_excess() * experiment.rows().sum(1)
+
+        def shortcut(some: Array) -> tuple[Array, Array]:
+            ranked_priors = some[:, self.order]
+            goal = q * matmul(ranked_priors, masses)
+
+            def cross_gap(carry: tuple[Array, Array], state: Any) -> tuple[Any, None]:
+                prior, row, gap = state
+                below = carry[0] + prior[:, None] * row
+                return (below, carry[1] + gap * jnp.minimum(below - q * below, goal - q * below)), None
+
+            start = (jnp.zeros_like(goal),) * 2
+            (_, total), _ = lax.scan(cross_gap, start, (ranked_priors.T, masses, gaps), unroll=8)
+            return total.sum(1), dot(some, worst) / 4
+
+        return self._by_shortcut(shortcut, tile_size(16 * experiment.shape[1]), experiment, priors)
+
+
+def _ranking(target: Numbers) -> Numbers:
+    return namespace(target).argsort(constant(target), stable=True).astype(np.int32)
+
+
+def pinball(target: Any, quantile: Any, weight: Any = 1, offset: Any = 0) -> Loss:
+    """`weight * max(q * e, (q - 1) * e) + offset`, where `e = target - action` and 0 < q < 1.
+
+    `target` is `[state]`. `weight`, which may be 0, and `offset` may be per state.
+    """
+    fields = estimation_fields(target, weight, offset)
+    require_axes(fields["target"], "target", "state")
+    q = as_numbers(quantile, "quantile")
+    if q.ndim:
+        raise ValueError(f"quantile must be one number, got shape {q.shape}; vmap over several")
+    valid = require((q > 0) & (q < 1), q, "quantile", "it must lie strictly between 0 and 1")
+    fields["floor"] = spoil(fields["floor"], valid)
+    return Pinball(**fields, quantile=q, order=_ranking(fields["target"]))
+
+
+def absolute(target: Any, weight: Any = 1, offset: Any = 0) -> Loss:
+    """`weight * |action - target| + offset`; the arguments are those of `pinball`."""
+    median: Any = pinball(target, 0.5, weight, offset)
+    return replace(median, weight=2 * median.weight)

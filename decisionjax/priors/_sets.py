@@ -1,0 +1,172 @@
+"""Sets of priors: all of them, and those within bounds on each state."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from decisionjax._arrays import Numbers, dot, first_true, namespace, spoil
+from decisionjax._checks import (
+    as_numbers,
+    require,
+    require_axes,
+    require_distributions,
+    require_non_negative,
+)
+from decisionjax._interior import Polytope
+from decisionjax._labels import Labels, matching, read_priors, read_together
+from decisionjax._pytree import pytree, replace, static
+from decisionjax.experiments._base import indices
+
+# How far a computed prior may miss a constraint, in units of probability.
+FEASIBLE_WITHIN = 1e-11
+# Bounds whose sum misses 1 by less than this were only rounded.
+_BOUND_ROOM = 1e-6
+
+
+class Worst(NamedTuple):
+    """Nature's best reply to a risk function."""
+
+    bound: Float[Array, ""]  # No prior in the set has a larger average risk.
+    prior: Float[Array, " state"]
+    slack: Float[Array, " state"]  # How far every risk may rise without raising the bound.
+
+
+@pytree
+class PriorSet:
+    """A convex set of priors for nature to choose from. This base class allows them all."""
+
+    states: Labels = static(None)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(a set of priors)"
+
+    @property
+    def n_states(self) -> int | None:
+        """None if the set suits any number of states."""
+        return None
+
+    @property
+    def is_restricted(self) -> bool:
+        return type(self) is not PriorSet
+
+    def fitted(self, order: np.ndarray) -> "PriorSet":
+        """The set over these of its states."""
+        return self
+
+    def worst(self, risk: Float[Array, " state"]) -> Worst:
+        bound = risk.max()
+        prior = indices(len(risk)) == first_true(risk >= bound)
+        return Worst(bound, prior.astype(risk.dtype), bound - risk)
+
+    def project(self, weights: Float[Array, " state"]) -> Float[Array, " state"]:
+        """The prior in the set that is nearest to non-negative weights, in relative entropy."""
+        return weights / weights.sum()
+
+    def contains(self, prior: Float[Array, " state"]) -> Bool[Array, ""]:
+        return jnp.abs(prior.sum() - 1) <= FEASIBLE_WITHIN
+
+    def polytope(self, n_states: int) -> Polytope:
+        return Polytope.simplex(n_states)
+
+
+@pytree
+class Box(PriorSet):
+    lower: Float[Numbers, " #state"]
+    upper: Float[Numbers, " #state"] | None
+
+    @property
+    def n_states(self) -> int | None:
+        return self.lower.shape[-1] if self.lower.ndim else None
+
+    def fitted(self, order: np.ndarray) -> "PriorSet":
+        if self.lower.ndim:
+            return jax.tree.map(lambda bound: bound[order], self)
+        return box(self.lower + np.zeros(len(order)), self.upper)
+
+    def _room(self) -> tuple[Array, Array]:
+        """The mass left once the lower bounds are met, and how much of it each state may take."""
+        free = jnp.maximum(1 - self.lower.sum(), 0)
+        return free, jnp.ones_like(self.lower) if self.upper is None else self.upper - self.lower
+
+    def worst(self, risk: Array) -> Worst:
+        free, caps = self._room()
+        _, order = lax.sort((-risk, indices(len(risk))), num_keys=1)
+        filled = jnp.cumsum(caps[order])
+        extra = jnp.clip(free - (filled - caps[order]), 0, caps[order])
+        prior = self.lower.at[order].add(extra)
+        level = risk[order[first_true(filled >= free)]]
+        return Worst(dot(prior, risk), prior, jnp.maximum(level - risk, 0))
+
+    def project(self, weights: Array) -> Array:
+        def scaled(log_scale: Array) -> Array:
+            return jnp.clip(jnp.exp(log_scale) * weights, self.lower, self.upper)
+
+        def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (ends[0] + ends[1]) / 2
+            short = scaled(middle).sum() < 1
+            return jnp.where(short, middle, ends[0]), jnp.where(short, ends[1], middle)
+
+        reach = jnp.asarray(700, weights.dtype)
+        return scaled(lax.fori_loop(0, 62, halve, (-reach, reach))[1])
+
+    def polytope(self, n_states: int) -> Polytope:
+        free, caps = self._room()
+        # An interior-point method needs an interior, however thin.
+        return Polytope.simplex(n_states)._replace(
+            base=self.lower,
+            caps=None if self.upper is None else caps + 2e-14,
+            limits=free[None] + 1e-14,
+        )
+
+
+def box(lower: Any, upper: Any) -> PriorSet:
+    """The priors with `lower <= prior <= upper`. Each bound is per state, or one number."""
+    if np.ndim(lower) == np.ndim(upper) == 0 and not any(hasattr(x, "keys") for x in (lower, upper)):
+        return Box(as_numbers(lower, "lower"), as_numbers(upper, "upper"))  # Checked once fitted.
+    (lower, upper), states = read_together(lower=lower, upper=upper)
+    require_axes(lower, "lower", "state")
+    require_axes(upper, "upper", "state")
+    xp, empty = namespace(lower, upper), "or the set is empty"
+    valid = require_non_negative(lower, "lower", [states])
+    valid &= require(upper >= lower, upper, "upper", f"it must be at least lower, {empty}", [states])
+    upper = xp.minimum(upper, 1)
+    least, most = lower.sum(), upper.sum()
+    valid &= require(least <= 1 + _BOUND_ROOM, least, "sum(lower)", f"it must be at most 1, {empty}")
+    valid &= require(most >= 1 - _BOUND_ROOM, most, "sum(upper)", f"it must be at least 1, {empty}")
+    bounds = lower / xp.maximum(least, 1), upper / xp.minimum(most, 1)
+    return Box(*spoil(bounds, valid), states=states)
+
+
+def contaminated(base: Any, epsilon: Any) -> PriorSet:
+    """The mixtures `(1 - epsilon) * base + epsilon * q`, for any prior `q`."""
+    base, states = read_priors(base, "base")
+    require_axes(base, "base", "state")
+    epsilon = as_numbers(epsilon, "epsilon")
+    if epsilon.ndim:
+        raise ValueError(f"epsilon must be one number, got shape {epsilon.shape}")
+    valid = require_distributions(base, "base", [states])
+    valid &= require((epsilon >= 0) & (epsilon <= 1), epsilon, "epsilon", "it must be from 0 to 1")
+    lower = (1 - epsilon) * base.clip(0) / base.clip(0).sum()
+    return Box(spoil(lower, valid), None, states=states)
+
+
+def set_for(priors: Any, states: Labels, n_states: int) -> PriorSet:
+    """The user's set, without labels and in the problem's order of states."""
+    if priors is None:
+        return PriorSet()
+    if not isinstance(priors, PriorSet):
+        raise TypeError(
+            "priors must be a set from priors.box, priors.contaminated or priors.linear, "
+            f"got {type(priors).__name__}"
+        )
+    if priors.states is not None:
+        order = matching(priors.states, states or range(n_states), "priors")
+    elif priors.n_states in (None, n_states):
+        order = np.arange(n_states)
+    else:
+        raise ValueError(f"priors covers {priors.n_states} states, but the problem has {n_states}")
+    return replace(priors.fitted(order), states=None)

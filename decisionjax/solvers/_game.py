@@ -1,0 +1,133 @@
+"""What every solver works on, and what it hands back. All of it is float64."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from decisionjax._arrays import cast_floats, is_traced
+from decisionjax.experiments._base import Experiment, indices
+from decisionjax.experiments._tables import exponentiated
+from decisionjax.losses._base import Loss
+from decisionjax.priors._sets import PriorSet
+
+T = TypeVar("T")
+
+HISTORY_LENGTH = 256
+
+
+class Game(NamedTuple):
+    """A problem whose smallest loss is 0, with nature's set of priors and the gap to reach."""
+
+    experiment: Experiment
+    loss: Loss
+    priors: PriorSet
+    tol: Float[Array, ""]
+
+    def opened(self) -> "Game":
+        game = cast_floats(self, jnp.float64)
+        return game._replace(experiment=exponentiated(game.experiment))
+
+    @property
+    def loss_range(self) -> Array:
+        return (self.loss.largest_excess() + self.loss.floor).max()
+
+    def allowance(self, upper: Array) -> Array:
+        """The largest gap that counts as converged."""
+        return jnp.maximum(self.tol * upper, 4 * np.finfo(np.float64).eps * self.loss_range)
+
+    def closes(self, lower: Array, upper: Array) -> Array:
+        gap = upper - lower
+        return jnp.isfinite(gap) & (gap <= self.allowance(upper))
+
+    def pure(self, choices: Array) -> Array:
+        """The plan that makes these choices for certain."""
+        if self.loss.smooth:
+            return choices
+        return (indices(self.loss.n_choices)[:, None] == choices).astype(jnp.float64)
+
+    def risks(self, plans: Array) -> Float[Array, "plan state"]:
+        return self.loss.plan_risk(self.experiment, plans) + self.loss.floor
+
+    def lowers(self, priors: Float[Array, "prior state"]) -> Float[Array, " prior"]:
+        """Bayes risks, which bound the value from below if the priors are nature's to choose."""
+        excess = self.loss.best(self.experiment, priors)[1].sum(1)
+        values = excess + (priors * self.loss.floor).sum(1)
+        return jnp.where(jax.vmap(self.priors.contains)(priors), values, 0)
+
+
+class Candidate(NamedTuple):
+    """A prior and a plan, with the bounds that they prove.
+
+    A plan is `[choice, observation]` probabilities, or the choices if the loss is smooth.
+    """
+
+    prior: Float[Array, " state"]
+    lower: Float[Array, ""]
+    plan: Array
+    upper: Float[Array, ""]
+    slack: Float[Array, " state"]
+    # A prior with full support, for which the plan is a Bayes rule if `efficient`.
+    guide: Float[Array, " state"]
+    efficient: Bool[Array, ""]
+
+
+class Progress(NamedTuple):
+    best: Candidate
+    converged: Bool[Array, ""]
+    steps: Int[Array, ""]
+    history: Float[Array, "2 entry"]  # Steps and gaps, then NaN.
+
+    @property
+    def is_final(self) -> Array:
+        return self.converged & self.best.efficient
+
+
+def no_progress(game: Game) -> Progress:
+    n_states, n_observations = game.experiment.shape
+    loss = game.loss
+    shape = (n_observations, *loss.action_shape) if loss.smooth else (loss.n_choices, n_observations)
+    flat, no = jnp.full(n_states, 1 / n_states), jnp.asarray(False)
+    lower, upper = jnp.asarray([-1.0, jnp.inf])
+    best = Candidate(flat, lower, jnp.zeros(shape), upper, 0 * flat, flat, no)
+    return Progress(best, no, jnp.int32(0), jnp.full((2, HISTORY_LENGTH), jnp.nan))
+
+
+def select(condition: Array, chosen: T, other: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def improved(game: Game, progress: Progress, new: Candidate) -> Progress:
+    """Keep the better prior and the better plan: one that ends the solve, else the safer."""
+    old = progress.best
+    prior, lower = select(new.lower > old.lower, (new.prior, new.lower), (old.prior, old.lower))
+    old_ends, new_ends = (game.closes(lower, own.upper) & own.efficient for own in (old, new))
+    take_new = ~old_ends & (new_ends | (new.upper < old.upper))
+    best = select(take_new, new, old)._replace(prior=prior, lower=lower)
+    return progress._replace(best=best, converged=game.closes(best.lower, best.upper))
+
+
+def recorded(progress: Progress, steps: Array, gaps: Array) -> Progress:
+    """Append to the history; once it is full, the last entry is overwritten. NaN is left out."""
+    known = ~jnp.isnan(gaps)
+    used = (~jnp.isnan(progress.history[0])).sum()
+    places = jnp.minimum(used + indices(len(gaps)), HISTORY_LENGTH - 1)
+    entries = jnp.stack([steps.astype(gaps.dtype), gaps])
+    history = progress.history.at[:, jnp.where(known, places, HISTORY_LENGTH)].set(entries, mode="drop")
+    return progress._replace(history=history)
+
+
+def when(needed: Any, stage: Callable[[T], T], state: T) -> T:
+    """Run a stage only if it is needed. Outside a trace, one that is not is never compiled."""
+    if is_traced(needed, state):
+        return lax.cond(needed, stage, lambda state: state, state)
+    return stage(state) if needed else state
+
+
+def irregular(count: int, turn: Any = 0) -> Float[Array, " count"]:
+    """Evenly spread numbers in [0, 1) that share no pattern with a problem."""
+    return (indices(count) + 1.0) * (0.6180339887498949 + 0.4142135623730951 * turn) % 1
