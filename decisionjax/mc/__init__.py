@@ -1,0 +1,22 @@
+"""Monte-Carlo decisions from GenJAX models, plain JAX samplers and posterior draws."""
+
+from decisionjax.mc._decide import decide, from_draws, sweep
+from decisionjax.mc._estimate import Estimate
+from decisionjax.mc._interval import Interval
+from decisionjax.mc._one_and_done import OneAndDone, majority, one_and_done
+from decisionjax.mc._tabulate import tabulate
+from decisionjax.mc._threshold import Switch, threshold
+
+__all__ = [
+    "Estimate",
+    "Interval",
+    "OneAndDone",
+    "Switch",
+    "decide",
+    "from_draws",
+    "majority",
+    "one_and_done",
+    "sweep",
+    "tabulate",
+    "threshold",
+]

@@ -1,0 +1,206 @@
+"""Decisions from a model or from draws."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from decisionjax._arrays import is_traced
+from decisionjax._checks import as_count, require
+from decisionjax._labels import Labels
+from decisionjax._pytree import replace
+from decisionjax.mc._blocks import Plan
+from decisionjax.mc._engine import Fault, Loss, estimate
+from decisionjax.mc._estimate import Estimate
+from decisionjax.mc._losses import read_loss
+from decisionjax.mc._sources import ModelSource, Source, model_source, stored_source
+from decisionjax.mc._staging import Stager
+
+CONFIDENCE = 0.999
+MAX_SAMPLES = 2**20
+
+
+def decide(
+    model: Any,
+    loss: Any,
+    *,
+    key: Array,
+    args: tuple = (),
+    observed: Any = None,
+    states: Any = None,
+    actions: Any = None,
+    samples: int | None = None,
+    confidence: float = CONFIDENCE,
+    max_samples: int = MAX_SAMPLES,
+    devices: Sequence[Any] | None = None,
+) -> Estimate:
+    """The action with the least expected loss over a model's outcomes.
+
+    Args:
+        model: A GenJAX `@gen` function or a sampler `f(key, *args)`. It returns the outcome.
+        loss: A table `loss[state, action]`, or a function `loss(outcome, action)`.
+        key: A JAX key. The same key gives the same answer.
+        args: The model's arguments.
+        observed: Values for some of a GenJAX model's addresses, as a nested dict. The draws are
+            weighted by their likelihood. For a batch of data sets, use `jax.vmap`.
+        states: The outcome of each row of a table. Without it the outcome is the row's index.
+        actions: A function's candidate actions or an `Interval`; or labels for a table's columns.
+        samples: A fixed number of draws, which `grad` needs. None draws until the decision is
+            settled or `max_samples` is reached.
+        confidence: How sure a settled decision is.
+        max_samples: The cap on an adaptive run.
+        devices: Devices to share the draws among, such as `jax.devices()`.
+    """
+    source, read, labels = prepare(model, loss, key, args, observed, states, actions)
+    return run(source, read, labels, make_plan(samples, confidence, max_samples, devices))
+
+
+def sweep(
+    model: Any,
+    loss: Any,
+    values: Any,
+    *,
+    key: Array,
+    args: tuple = (),
+    observed: Any = None,
+    states: Any = None,
+    actions: Any = None,
+    samples: int | None = None,
+    confidence: float = CONFIDENCE,
+    max_samples: int = MAX_SAMPLES,
+    devices: Sequence[Any] | None = None,
+) -> Estimate:
+    """`decide` on `model(value, *args)` for each value, in one compiled call.
+
+    All values share their random numbers, which is faster and makes the curves smooth. Each
+    field of the estimate has a leading axis of values. The other arguments are those of `decide`.
+    """
+    values = _read_values(values)
+    source, read, labels = prepare(model, loss, key, args, observed, states, actions, values)
+    plan = make_plan(samples, confidence, max_samples, devices)
+    return run(source, read, labels, replace(plan, lanes=len(jax.tree.leaves(values)[0])))
+
+
+def from_draws(
+    draws: Any,
+    loss: Any,
+    *,
+    weights: Any = None,
+    log_weights: Any = None,
+    states: Any = None,
+    actions: Any = None,
+    chain_axis: int | None = None,
+    confidence: float = CONFIDENCE,
+) -> Estimate:
+    """The action with the least expected loss over draws made elsewhere.
+
+    Args:
+        draws: An array with one draw along its first axis, or a dict or data frame of them.
+        loss: As in `decide`. A function gets one draw as its outcome.
+        weights: Importance weights, one for each draw. They need not sum to one.
+        log_weights: Their logarithms, instead.
+        states: As in `decide`.
+        actions: As in `decide`.
+        chain_axis: 0 for `draws[chain, draw]`, 1 for `draws[draw, chain]`. The errors then allow
+            for autocorrelation. None takes the draws to be independent.
+        confidence: How sure a settled decision is.
+    """
+    source = stored_source(draws, weights, log_weights, chain_axis)
+    with Stager() as stage:
+        read, labels = read_loss(stage, loss, source.outcome, states, actions)
+    return run(source, read, labels, make_plan(source.count, confidence, source.count, None))
+
+
+def prepare(
+    model: Any,
+    loss: Any,
+    key: Array,
+    args: tuple,
+    observed: Any,
+    states: Any,
+    actions: Any,
+    values: Any = None,
+) -> tuple[ModelSource, Loss, Labels]:
+    with Stager() as stage:
+        source = model_source(stage, model, key, args, observed, values)
+        return source, *read_loss(stage, loss, source.outcome, states, actions)
+
+
+def count(name: str, value: Any) -> int:
+    """`value` as a number of draws."""
+    number = as_count(value, name)
+    if number > 2 * 10**9:  # Draws are numbered in 32 bits.
+        raise ValueError(f"{name} must be at most 2,000,000,000, got {number:,}")
+    return number
+
+
+def make_plan(samples: Any, confidence: Any, max_samples: Any, devices: Any) -> Plan:
+    if is_traced(confidence) or not 0 < confidence < 1:
+        raise ValueError(f"confidence is {confidence}. Give a number in (0, 1), such as 0.999.")
+    if devices is not None and not (
+        isinstance(devices, Sequence) and all(isinstance(d, jax.Device) for d in devices)
+    ):
+        raise TypeError(f"devices is {devices!r}. Give a list, such as jax.devices().")
+    return Plan(
+        risk=1 - float(confidence),
+        cap=np.int32(count("max_samples", max_samples)),
+        samples=None if samples is None else count("samples", samples),
+        lanes=None,
+        devices=tuple(devices) if devices else None,
+    )
+
+
+def _read_values(values: Any) -> Any:
+    def read(entry: Any) -> Any:
+        is_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(entry))
+        array = jnp.asarray(entry) if is_jax else np.asarray(entry)
+        if array.ndim == 0 or len(array) == 0 or array.dtype.kind in "OUS":
+            raise ValueError(f"values is {entry!r}. Give numbers along a leading axis.")
+        if not is_traced(array):
+            require(~np.isnan(np.asarray(array)), array, "values", "it must be a number")
+        return array
+
+    return {k: read(v) for k, v in values.items()} if isinstance(values, dict) else read(values)
+
+
+def run(source: Source, loss: Loss, labels: Labels, plan: Plan) -> Estimate:
+    """The labelled estimate. A fault raises, unless it is traced and so has left NaN."""
+    found, faults = estimate(source, loss, plan)
+    if not is_traced(faults):
+        raise_fault(np.asarray(faults), source)
+    return replace(found, actions=labels)
+
+
+def raise_fault(faults: np.ndarray, source: Source) -> None:
+    if not faults.any():
+        return
+    lane = int(np.flatnonzero(faults)[0])
+    where = ""
+    if faults.ndim and isinstance(source, ModelSource):
+        source = replace(source, value=jax.tree.map(lambda x: x[lane], source.value))
+        where = f"For values[{lane}] = {source.value}: "
+    match faults.flat[lane]:
+        case Fault.INVALID_DRAW:
+            message = (
+                f"model has invalid parameters{source.culprits(invalid=True)}, such as NaN, a "
+                "negative scale or a probability above 1, or an observation of infinite density. "
+                "Check its arguments."
+            )
+        case Fault.NO_WEIGHT:
+            message = (
+                f"observed is impossible{source.culprits(invalid=False)}: no draw can produce it. "
+                "Check that each value is in its site's support, or draw more samples."
+            )
+        case Fault.STRAY_OUTCOME:
+            message = (
+                "An outcome has no row in loss. List every outcome in states=; without it, "
+                "outcomes must be the row numbers 0, 1, ..."
+            )
+        case _:
+            message = (
+                "loss is NaN or infinite for some draw. Check the outcomes and the loss function."
+            )
+    raise ValueError(where + message)

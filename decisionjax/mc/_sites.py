@@ -1,0 +1,88 @@
+"""The record of a model's random choices, and the addresses that name them."""
+
+import dataclasses
+import difflib
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from decisionjax._pytree import pytree, static
+
+Address = tuple[Hashable, ...]
+
+
+@pytree
+class Site:
+    """One address of one draw. Under `repeat`, `vmap` or `Scan` the arrays gain leading axes.
+
+    Attributes:
+        value: What was drawn or observed.
+        log_density: That of an observed value; 0 for a drawn one.
+        score: The log density of a drawn value, if gradients are to go through it.
+        valid: Whether the parameters define a distribution.
+        size: How many values an entry can take; 0 if they cannot be listed.
+        observed: Whether the value was given.
+        always: False if only one branch of a `Cond` draws it.
+    """
+
+    value: Array
+    log_density: Array
+    score: Array
+    valid: Array
+    size: Array
+    observed: bool = static()
+    always: bool = static(default=True)
+
+    def skipped(self) -> "Site":
+        """The site in a branch that lacks it. Enumeration counts that once, at the value 0."""
+        log_density = jnp.where(self.observed & jnp.any(self.value != 0), -jnp.inf, 0.0)
+        return dataclasses.replace(
+            self,
+            log_density=log_density,
+            score=jnp.zeros(()),
+            valid=jnp.array(True),
+            always=False,
+        )
+
+
+Sites = dict[Address, Site]
+
+
+def spell(address: Address) -> str:
+    return " > ".join(map(repr, address)) or "the top level"
+
+
+def as_arrays(observed: Any, address: Address = ()) -> Any:
+    """`observed` as nested dicts of numeric arrays."""
+    if isinstance(observed, Mapping):
+        return {name: as_arrays(value, (*address, name)) for name, value in observed.items()}
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(observed)):
+        return jnp.asarray(observed)
+    array = np.asarray(observed)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"observed has {observed!r} at {spell(address)}. Give numbers, or leave it out."
+        )
+    return array
+
+
+def check_addresses(name: str, wanted: Iterable[Address], sites: Sites) -> None:
+    """Refuse an address that the model never draws."""
+    for address in wanted:
+        if address not in sites:
+            known = [spell(site) for site in sites]
+            close = difflib.get_close_matches(spell(address), known, n=1)
+            raise ValueError(
+                f"{name} has the address {spell(address)}, which the model never draws. "
+                + (f"Did you mean {close[0]}? " if close else "")
+                + f"Its addresses are {', '.join(known[:20])}. "
+                + ('Nest them as {"outer": {"inner": value}}.' if name == "observed" else "")
+            )
+
+
+def addresses(observed: Any) -> list[Address]:
+    return [tuple(entry.key for entry in path) for path, _ in jax.tree.leaves_with_path(observed)]

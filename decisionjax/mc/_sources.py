@@ -1,0 +1,283 @@
+"""Where draws come from: a model, or arrays that already hold them."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from decisionjax._arrays import is_traced
+from decisionjax._checks import require
+from decisionjax._labels import is_pandas
+from decisionjax._pytree import pytree, replace, static
+from decisionjax.mc import _noise
+from decisionjax.mc._gradients import score_weight
+from decisionjax.mc._sites import Sites, addresses, as_arrays, check_addresses, spell
+from decisionjax.mc._staging import Program, Stager, abstract
+
+
+class Draw(NamedTuple):
+    """One outcome, whose weight is `factor * exp(log_weight)`."""
+
+    outcome: Any
+    factor: Array
+    log_weight: Array
+    valid: Array
+
+
+@pytree
+class ModelSource:
+    """Draws from a model. `value` is the argument that a sweep varies, or None."""
+
+    program: Program
+    key: Array
+    value: Any
+    args: list[Any]
+    observed: Any
+    weighted: bool = static()
+
+    chains = 0
+
+    @property
+    def outcome(self) -> Any:
+        return self.program.code.output[0]
+
+    @property
+    def width(self) -> int:
+        """The size of the largest array that one draw makes."""
+        return self.program.code.width
+
+    def run(self, index: Array) -> tuple[Any, list[Any]]:
+        stream = _noise.root_stream(self.key)
+        return self.program(stream, index, self.value, self.args, self.observed)
+
+    def draw(self, index: Array) -> Draw:
+        outcome, named = self.run(index)
+        sites = [site.site for site in named]
+        log_weight = sum((site.log_density.sum() for site in sites), jnp.zeros(()))
+        score = sum((site.score.sum() for site in sites), jnp.zeros(()))
+        valid = jnp.array([site.valid.all() for site in sites], bool).all()
+        # Parameters that only an impossible draw reaches do no harm.
+        valid = (valid | (log_weight == -jnp.inf)) & (jax.lax.stop_gradient(log_weight) < jnp.inf)
+        return Draw(outcome, score_weight(score), log_weight, valid)
+
+    def culprits(self, *, invalid: bool) -> str:
+        """The addresses with invalid parameters, or else with impossible observations."""
+        _, named = jax.vmap(self.run)(jnp.arange(1024, dtype=jnp.uint32))
+        found = []
+        for entry in named:
+            densities = np.asarray(entry.site.log_density).reshape(1024, -1).sum(1)
+            broken = not (np.all(entry.site.valid) and np.all(densities < np.inf))
+            if broken if invalid else np.all(densities == -np.inf):
+                found.append(spell(entry.address))
+        return f" at {', '.join(found)}" if found else ""
+
+
+@pytree
+class NamedSite:
+    """Keeps sites in the model's order, where a dict's would be sorted."""
+
+    site: Any
+    address: Any = static()
+
+
+def is_genjax(model: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == "genjax" for kind in type(model).__mro__)
+
+
+def split_args(args: Any) -> tuple[list[Any], tuple]:
+    """The numbers and arrays in `args`, which are traced, and the rest, which is not."""
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(f"args must be a tuple, but is a {type(args).__name__}. Write args=(x,).")
+    leaves, structure = jax.tree.flatten(tuple(args))
+    leaves = [np.asarray(x) if hasattr(x, "to_numpy") else x for x in leaves]
+    numeric = (jax.Array, np.ndarray, np.number, np.bool_, int, float)
+    fixed = [None if isinstance(leaf, numeric) else leaf for leaf in leaves]
+    return [leaf for leaf, kept in zip(leaves, fixed) if kept is None], (structure, fixed)
+
+
+def run_model(
+    model: Any,
+    layout: tuple,
+    exhaustive: bool,
+    stream: Array,
+    index: Array,
+    value: Any,
+    numbers: list[Any],
+    observed: Any,
+) -> tuple[Any, list[NamedSite]]:
+    """One draw's outcome and sites."""
+    structure, fixed = layout
+    supply = iter(numbers)
+    args = jax.tree.unflatten(structure, [next(supply) if x is None else x for x in fixed])
+    args = args if value is None else (value, *args)
+    sites: Sites = {}
+    try:
+        if is_genjax(model):
+            from decisionjax.mc import _genjax
+
+            outcome, sites = _genjax.run(
+                model, stream, index, args, observed, exhaustive=exhaustive
+            )
+        else:
+            outcome = model(jax.random.fold_in(stream, index), *args)
+    except jax.errors.ConcretizationTypeError as error:
+        raise TypeError(
+            "model uses a draw or an argument as a Python value. Replace `if` with jnp.where or "
+            "genjax.Cond, and close over an argument that sets a shape."
+        ) from error
+    check_addresses("observed", addresses(observed), sites)
+    if not jax.tree.leaves(outcome):
+        raise TypeError("model returns nothing. Return the outcome that the loss depends on.")
+    return outcome, [NamedSite(site, address) for address, site in sites.items()]
+
+
+def model_source(
+    stage: Stager,
+    model: Any,
+    key: Array,
+    args: Any,
+    observed: Any = None,
+    values: Any = None,
+    *,
+    exhaustive: bool = False,
+) -> ModelSource:
+    """Check a model and its inputs. With `values`, the source holds all of them."""
+    _noise.check_key(key)
+    if not callable(model):
+        raise TypeError(
+            f"model must be a GenJAX @gen function or a sampler f(key, *args), but is a "
+            f"{type(model).__name__}. For draws already made, use mc.from_draws."
+        )
+    observed = None if isinstance(observed, Mapping) and not observed else observed
+    if observed is not None:
+        if not is_genjax(model):
+            raise TypeError(
+                "observed needs a GenJAX model, since a plain sampler has no addresses. "
+                "Weight its draws yourself and use mc.from_draws."
+            )
+        observed = as_arrays(observed)
+    numbers, layout = split_args(args)
+    value = jax.tree.map(functools.partial(abstract, drop_axes=1), values)
+    inputs = _stream_type(), jax.ShapeDtypeStruct((), np.uint32), value, numbers, observed
+    program = stage(run_model, (model, layout, exhaustive), *inputs)
+    return ModelSource(program, key, values, numbers, observed, observed is not None)
+
+
+@functools.cache
+def _stream_type() -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(lambda: _noise.root_stream(jax.random.key(0)))
+
+
+@pytree
+class StoredSource:
+    """Draws held in arrays, with their chains laid end to end. `chains` is 0 if there are none."""
+
+    draws: Any
+    factors: Array | None
+    log_weights: Array | None
+    chains: int = static()
+
+    @property
+    def weighted(self) -> bool:
+        return self.factors is not None or self.log_weights is not None
+
+    @property
+    def count(self) -> int:
+        return len(jax.tree.leaves(self.draws)[0])
+
+    @property
+    def outcome(self) -> Any:
+        return jax.tree.map(functools.partial(abstract, drop_axes=1), self.draws)
+
+    @property
+    def width(self) -> int:
+        return 1  # Reading a draw makes nothing that is not already in memory.
+
+    def draw(self, index: Array) -> Draw:
+        def take(array: Any) -> Array:
+            return jnp.take(array, index, axis=0, mode="clip")
+
+        factor = jnp.ones(()) if self.factors is None else take(self.factors)
+        log_weight = jnp.zeros(()) if self.log_weights is None else take(self.log_weights)
+        held_factor, held_log = jax.lax.stop_gradient((factor, log_weight))
+        valid = (held_factor >= 0) & (held_factor < jnp.inf) & (held_log < jnp.inf)
+        return Draw(jax.tree.map(take, self.draws), factor, log_weight, valid)
+
+    def culprits(self, *, invalid: bool) -> str:
+        return ""
+
+
+Source = ModelSource | StoredSource
+
+
+def _array(name: str, value: Any) -> Any:
+    if isinstance(value, jax.Array) or is_traced(value):
+        return jnp.asarray(value)
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold numbers, but has dtype {array.dtype}. Encode them.")
+    return array
+
+
+def _arrays(draws: Any, name: str = "draws") -> Any:
+    """Dicts, data frames, datasets and named tuples keep their fields; the rest is one array."""
+    if isinstance(draws, Mapping) or is_pandas(draws, "DataFrame"):
+        return {field: _arrays(draws[field], f"{name}[{field!r}]") for field in draws}
+    if hasattr(draws, "_fields"):
+        return type(draws)(*(_arrays(field, name) for field in draws))
+    return _array(name, draws)
+
+
+def stored_source(
+    draws: Any, weights: Any, log_weights: Any, chain_axis: int | None
+) -> StoredSource:
+    """Check draws and their weights, and lay any chains end to end."""
+    if weights is not None and log_weights is not None:
+        raise ValueError("weights and log_weights were both given. Give one.")
+    if chain_axis not in (None, 0, 1):
+        raise ValueError(
+            f"chain_axis is {chain_axis!r}. Give 0 for draws[chain, draw], 1 for "
+            "draws[draw, chain], or None for independent draws."
+        )
+    axes = 1 if chain_axis is None else 2
+    draws = _arrays(draws)
+    shapes = {jax.tree_util.keystr(p): x.shape for p, x in jax.tree.leaves_with_path(draws)}
+    leading = next(iter(shapes.values()), ())[:axes]
+    if len(leading) < axes or 0 in leading or any(s[:axes] != leading for s in shapes.values()):
+        needed = "a leading axis" if axes == 1 else "two leading axes (one chain is draws[None])"
+        found = ", ".join(f"draws{path} has shape {shape}" for path, shape in shapes.items())
+        raise ValueError(f"draws must share {needed} and not be empty, but {found or 'are empty'}.")
+
+    def flatten(array: Any) -> Any:
+        array = array.swapaxes(0, 1) if chain_axis == 1 else array
+        return array if axes == 1 else array.reshape(leading[0] * leading[1], *array.shape[2:])
+
+    chains = 0 if chain_axis is None else leading[chain_axis]
+    source = StoredSource(jax.tree.map(flatten, draws), None, None, chains)
+    if weights is not None:
+        return replace(source, factors=flatten(_scaled_weights(weights, leading, log=False)))
+    if log_weights is not None:
+        return replace(source, log_weights=flatten(_scaled_weights(log_weights, leading, log=True)))
+    return source
+
+
+def _scaled_weights(weights: Any, shape: tuple[int, ...], *, log: bool) -> Any:
+    """Weights relative to the largest, so that float32 can hold them."""
+    name, nothing = ("log_weights", -np.inf) if log else ("weights", 0)
+    weights = _array(name, weights)
+    if weights.shape != shape:
+        raise ValueError(f"{name} has shape {weights.shape}. Give one for each draw: {shape}.")
+    if is_traced(weights):
+        weights = weights.astype(float)
+        largest = jax.lax.stop_gradient(weights).max()
+        return weights - largest if log else weights / abs(largest)
+    weights = np.asarray(weights, np.float64)
+    allowed = (weights >= nothing) & (weights < np.inf)
+    require(allowed, weights, name, f"it must be at least {nothing} and below inf")
+    if weights.max() == nothing:
+        raise ValueError(f"{name} are all {nothing}, which leaves no draw. Give one some weight.")
+    return weights - weights.max() if log else weights / weights.max()
