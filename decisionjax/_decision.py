@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float
 
+from decisionjax._display import Displayed
 from decisionjax._pytree import pytree, static
 
 
 @pytree
-class Decision:
+class Decision(Displayed):
     """The best action, for one question or a batch of them.
 
     Attributes:
