@@ -87,6 +87,7 @@ def test_adaptive_sweep_needs_a_quarter_of_the_draws_and_agrees_with_decide():
     np.testing.assert_allclose(alone.expected_losses, found.expected_losses[3], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_tie_stops_at_the_cap_with_the_draws_of_a_fixed_count():
     run = functools.partial(mc.decide, coin, 1 - np.eye(2), key=KEY, args=(0.5,))
     found = run(max_samples=100_001)
@@ -310,6 +311,7 @@ def test_threshold_finds_the_bento_switch(dtype):
     assert (switch.before, switch.after, switch.settled) == ("eat", "bin", True)
 
 
+@pytest.mark.slow
 def test_threshold_finds_every_switch_and_admits_doubt():
     def wave(key, value):
         return coin(key, 0.5 + 0.4 * jnp.sin(value))
@@ -383,6 +385,7 @@ def run_script(script):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_devices_share_the_draws_and_agree():
     run_script("""
 import sys

@@ -123,6 +123,7 @@ def test_the_loss_picks_the_estimate(loss, expected):
     assert found.action == pytest.approx(expected, abs=0.0101)
 
 
+@pytest.mark.slow
 def test_a_flat_minimum_gives_its_smallest_action_in_any_unit(dtype):
     def best(unit):
         return mc.from_draws(FOUR, lambda x, a: unit * abs(x - a), actions=mc.Interval(-7, 100))
@@ -133,6 +134,7 @@ def test_a_flat_minimum_gives_its_smallest_action_in_any_unit(dtype):
     assert found.expected_losses is None
 
 
+@pytest.mark.slow
 def test_newsvendor_orders_the_critical_fractile():
     def demand(key, mean):
         return mean * jax.random.exponential(key)

@@ -62,6 +62,7 @@ def test_bento(dtype):
     assert found.samples.sum() <= 40_000
 
 
+@pytest.mark.slow
 def test_families_have_their_means_and_variances(dtype):
     sites = [
         (genjax.bernoulli, (1.0,), 0.731059, 0.196612),
@@ -141,6 +142,7 @@ def test_conditioning_gives_the_conjugate_posterior(model, observed, dtype):
     assert found.effective_samples == pytest.approx(30_000 * share, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_batch_of_data_sets():
     def decide(sniff):
         return mc.decide(
@@ -263,6 +265,7 @@ def test_draws_that_genjax_would_mishandle_are_refused(body, message):
         means(gen(body), 1)
 
 
+@pytest.mark.slow
 def test_a_changed_closure_is_seen_and_threads_do_not_mix():
     def mean_of(settings):
         model = gen(lambda: normal(settings["mean"], 0.0) @ "x")
@@ -302,6 +305,7 @@ def test_gradients_through_discrete_draws_match_enumeration(dtype):
         np.testing.assert_allclose(jacobian(estimate)(0.7), jacobian(exact)(0.7), rtol=0.02)
 
 
+@pytest.mark.slow
 def test_gradients_through_steps_counts_and_certain_outcomes():
     @gen
     def model(theta):
@@ -327,6 +331,7 @@ def test_a_moving_support_is_differentiated_along_the_path_or_refused():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.slow
 def test_a_conditioned_model_lowers_for_accelerators(platform):
     def decide(key):
         return means(repeated, 1, key=key, observed={"data": {"y": np.ones(3)}}, samples=None).value
@@ -344,6 +349,7 @@ def test_tabulate_gives_the_exact_problem(dtype):
     assert dj.information_value(problem, prior).sample == pytest.approx(0.18, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_tabulate_follows_counts_that_depend_on_choices_and_branches():
     @gen
     def many():
@@ -374,6 +380,11 @@ def test_tabulate_refuses_what_it_cannot_list():
         run(sniffed, args=(0.9,), observe="snif")
     with pytest.raises(ValueError, match="invalid parameters"):
         run(sniffed, args=(1.9,))
-    leaky = genjax.tfp_distribution(lambda: tfd.Categorical(probs=jnp.array([0.5, 0.2])))
+
+    class Bernoulli(tfd.Bernoulli):
+        def _log_prob(self, value):
+            return super()._log_prob(value) + jnp.log(0.7)
+
+    leaky = genjax.tfp_distribution(lambda: Bernoulli(0.0))
     with pytest.raises(ValueError, match=r"sum to 0\.7"):
         run(leaky)

@@ -9,6 +9,7 @@ from decisionjax import mc
 numpyro = pytest.importorskip("numpyro")
 
 
+@pytest.mark.slow
 def test_errors_agree_with_numpyro_and_cover_the_conjugate_answer():
     def model():
         mean = numpyro.sample("mean", numpyro.distributions.Normal(0, 1))

@@ -74,7 +74,7 @@ def _report_finite(
 
 def _report_real(source: Source, loss: RealLoss, plan: Plan, samples: Any) -> Result:
     action, tally, summary, settled = search(source, loss, plan, samples)
-    found, fault = _report(tally, summary, jnp.array(0), settled, samples)
+    found, fault = _report(tally, summary, summary.leader, settled, samples)
     return replace(
         found,
         action=spoil(action, fault == Fault.NONE.value),

@@ -68,6 +68,10 @@ class Candidates:
         """Each draw's smallest possible loss."""
         return losses.min(0)
 
+    def leader(self, centre: Array, sums: Any, near: Array) -> Array:
+        """The action from which the gaps are measured."""
+        return jnp.argmin(_gaps(centre, sums, near)).astype(jnp.int32)
+
     def empty(self) -> Tally:
         zero, zeros = jnp.zeros(()), jnp.zeros(len(self.actions))
         reference = _Reference(zeros, zero, *jnp.zeros(3, jnp.int32))
@@ -104,11 +108,11 @@ class Candidates:
             tally.squares.second + (terms**2).sum(1),
             _paired_with(partner, tally.squares) + ((terms - terms[partner]) ** 2).sum(1),
         )
-        return replace(tally, squares=squares, reference=_Reference(centre, floor, partner, blocks))
+        return replace(tally, squares=squares, reference=reference)
 
     def summarise(self, tally: Tally) -> Summary:
-        sums, squares, (centre, floor, partner, _) = tally.sums, tally.squares, tally.reference
-        leader = _leader(centre, sums, partner)
+        sums, squares, (centre, floor, partner, *_) = tally.sums, tally.squares, tally.reference
+        leader = self.leader(centre, sums, partner)
         means = sums.losses / sums.weight
         effective = sums.weight**2 / squares.weight
 
@@ -138,10 +142,6 @@ class Candidates:
 
 def _gaps(centre: Array, sums: _Sums, action: Array) -> Array:
     return (centre - centre[action]) + (sums.losses - sums.losses[action]) / sums.weight
-
-
-def _leader(centre: Array, sums: _Sums, near: Array) -> Array:
-    return jnp.argmin(_gaps(centre, sums, near)).astype(jnp.int32)
 
 
 def _paired_with(action: Array, squares: _Squares) -> Array:

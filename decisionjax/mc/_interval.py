@@ -83,6 +83,9 @@ class _Neighbours(Candidates):
     def width(self) -> int:
         return self.whole.interval.points * self.program.code.width
 
+    def leader(self, centre: Array, sums: Any, near: Array) -> Array:
+        return jnp.int32(0)
+
     def least(self, outcomes: Any, losses: Array) -> Array:
         def best_action(outcome: Any) -> Array:
             def best_of(actions: Array) -> Array:
@@ -108,7 +111,7 @@ def _first_best(summary: Summary) -> Array:
     return jnp.argmax(summary.gaps <= rounding)
 
 
-def _none_better(summary: Summary, risk: Array, than: Array) -> Array:
+def _none_better(summary: Summary, risk: Array, than: Any) -> Array:
     allowed = _INDIFFERENCE * _spread(summary)
     return jnp.all(summary.gaps - margins(summary, risk) + allowed >= than)
 
@@ -140,7 +143,7 @@ def search(
     coarse = allow_for_chains(coarse, source, Candidates(held.program, scan))
     lead = coarse.losses[coarse.leader] - fine.losses[0]
     settled = (
-        _none_better(fine, plan.risk / 2, fine.gaps[0])
+        _none_better(fine, plan.risk / 2, 0)
         & _none_better(coarse, plan.risk / 2, -jnp.maximum(lead, 0))
         & (fine.effective >= MIN_EFFECTIVE)
     )
