@@ -23,7 +23,8 @@ T = TypeVar("T")
 Tags = frozenset[object]
 
 _SMOOTH, _JUMP, _NOISE = "smooth", "jump", "noise"
-_STEPS = {"lt", "le", "gt", "ge", "floor", "ceil", "round", "sign", "argmax", "argmin", "while"}
+# Steps with real results. Any operation whose results are all discrete is one too.
+_STEPS = {"floor", "ceil", "round", "sign", "while", "random_poisson", "random_binomial"}
 _ALMOST_CONSTANT = {"eq", "ne", "is_finite"}
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
 
@@ -137,7 +138,7 @@ def _apply(equation: Any, inputs: list[Tags]) -> list[Tags]:
         tags -= {_SMOOTH, _JUMP}
     elif name in _ALMOST_CONSTANT:
         tags -= {_SMOOTH}
-    elif name in _STEPS or (name == "convert_element_type" and not _is_real(equation.outvars[0])):
+    elif name in _STEPS or (_SMOOTH in tags and not any(map(_is_real, equation.outvars))):
         tags = (tags | {_JUMP} if {_SMOOTH, _NOISE} <= tags else tags) - {_SMOOTH}
     elif name in ("random_bits", "random_unwrap", "random_gamma") and _NOISE in tags:
         tags |= {object()}
