@@ -13,6 +13,7 @@ from decisionjax._bayes import (
     information_value,
     predictive,
 )
+from decisionjax._continuous import minimax_continuous
 from decisionjax._decision import Decision
 from decisionjax._minimax import minimax, minimax_action
 from decisionjax._observed import decide, posterior

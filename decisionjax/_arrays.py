@@ -23,6 +23,11 @@ def namespace(*trees: Any) -> Any:
     return jnp if is_traced(*trees) else np
 
 
+def on_host(tree: T) -> T:
+    """Concrete arrays as NumPy's, on which a few small operations compile nothing."""
+    return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
+
+
 def constant(x: Numbers) -> Numbers:
     return lax.stop_gradient(x) if is_traced(x) else x
 

@@ -76,7 +76,7 @@ class Menu(NamedTuple):
         regrets = costs - costs.min(0)
         # The harmonic mean ignores choices that are absurdly bad.
         typical = costs.min(0) + divide((regrets > 0).sum(0), divide(1, regrets).sum(0))
-        typical += P("FL", 1e-1) * typical.mean() + 1e-200
+        typical += P("FL", 10) * typical.mean() + 1e-200
         regrets += P("ST", 1) * typical
         return Pairs((1 / regrets / (1 / regrets).sum(0)).ravel(), regrets.ravel())
 
@@ -93,10 +93,9 @@ class Menu(NamedTuple):
         blend = (unit**2).at[0].add(unit[0]) / (1 + unit[0])
         centre = (blend[..., None] * self.losses).sum(0)
         factor = lax.collapse(roots[1:, :, None] * (self.losses[1:] - centre), 0, 2)
-        drift = self.costs(prior) - regrets
 
         def push(target: Array) -> Array:
-            wanted = target.reshape(plan.shape) / plan - drift
+            wanted = target.reshape(plan.shape) / plan
             return (roots[1:] * (wanted[1:] - (blend * wanted).sum(0))).ravel()
 
         def move(solved: Array) -> Array:
@@ -143,32 +142,51 @@ class Found(NamedTuple):
     prior: Float[Array, " state"]
     plan: Any
     multipliers: Float[Array, " row"]
+    solved: Array
     steps: Array
     gaps: Float[Array, " step"]  # The method's own estimate of the gap before each step.
 
 
-def _inverse(matrix: Array, ridge: Array) -> Callable[[Array], Array]:
-    """Solve with a positive definite matrix, for right-hand sides in rows."""
-    if len(matrix) == 1:
-        return lambda rows: rows / matrix[0, 0]
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    lower = lax.linalg.cholesky(matrix * (1 + ridge * identity), symmetrize_input=False)
+Solve = Callable[[Array], Array]  # Right-hand sides and solutions are rows.
+
+
+def _from_root(lower: Array) -> Solve:
     solve = functools.partial(lax.linalg.triangular_solve, lower, lower=True, left_side=True)
     return lambda rows: solve(solve(rows.T), transpose_a=True).T
 
 
-def _state_solver(factor: Array, diagonal: Array, ridge: Array) -> Callable[[Array], Array]:
+def _inverse(matrix: Array, ridge: Array) -> Solve:
+    if len(matrix) == 1:
+        return lambda rows: rows / matrix[0, 0]
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return _from_root(lax.linalg.cholesky(matrix * (1 + ridge * identity), symmetrize_input=False))
+
+
+def _state_solver(factor: Array, diagonal: Array, ridge: Array, careful: bool) -> Solve:
     """Solve with `factor.T @ factor + diag(diagonal)`, through the smaller of its two sides."""
     n_freedoms, n_states = factor.shape
     if n_freedoms == 0:
         return lambda rows: rows / diagonal
+    if careful:
+        # Squaring the factor loses the directions in which the Bayes risk is nearly flat.
+        held = diagonal + P("QR", 1e-6) * ridge * (factor**2).sum(0)
+        stacked = jnp.concatenate([factor, jnp.diag(jnp.sqrt(held))])
+        return _from_root(jnp.linalg.qr(stacked, mode="r").T)
     if 2 * n_freedoms > n_states or n_states < P("WB", 128):
         return _inverse(dot(factor.T, factor) + jnp.diag(diagonal), ridge)
     # Woodbury's identity cancels as the diagonal vanishes, so the diagonal is held up.
-    inverse = 1 / (diagonal + P("WR", 100) * ridge * (factor**2).sum(0))
+    inverse = 1 / (diagonal + P("WR", 30) * ridge * (factor**2).sum(0))
     scaled = factor * inverse
     inner = _inverse(dot(scaled, factor.T) + jnp.eye(n_freedoms, dtype=factor.dtype), ridge / 10)
-    return lambda rows: rows * inverse - dot(inner(dot(scaled, rows.T).T), scaled)
+
+    def rough(rows: Array) -> Array:
+        return rows * inverse - dot(inner(dot(scaled, rows.T).T), scaled)
+
+    def refined(rows: Array) -> Array:
+        first = rough(rows)
+        return first + rough(rows - first / inverse - dot(dot(factor, first.T).T, factor))
+
+    return refined
 
 
 class _Point(NamedTuple):
@@ -181,7 +199,7 @@ class _Loop(NamedTuple):
     ridge: Array
     steps: Array
     gaps: Array
-    done: Array
+    patience: Array  # Steps left in which to mend the equations, once the gap has closed.
 
 
 def interior_point(
@@ -191,6 +209,7 @@ def interior_point(
     precision: Any,
     max_steps: Any = MAX_STEPS,
     enough: Any = 0.0,
+    careful: bool = False,
 ) -> Found:
     """Solve until the gap is under `precision` times the value, or under `enough`."""
     base, caps, rows, limits, n_inequalities = polytope
@@ -237,14 +256,15 @@ def interior_point(
             cap_residual = caps - x - theirs[capped]
             residual += ratios[capped] * cap_residual - ours[capped]
             diagonal += ratios[capped]
-        solve = _state_solver(local.factor, diagonal, loop.ridge)
+        solve = _state_solver(local.factor, diagonal, loop.ridge, careful)
         solved_rows = solve(rows)
         border = (rows[:, None] * solved_rows).sum(2)
         if len(rows) > 1:
             border += jnp.diag(jnp.pad(1 / ratios[slacks], (n_equalities, 0)) + 1e-100)
         solve_border = _inverse(border, loop.ridge)
         products = ours * theirs
-        gap = products.sum()
+        gap, value = products.sum(), dot(base + x, risk)
+        goal = jnp.maximum(precision * value, enough)
 
         def direction(target: Array) -> _Point:
             """The Newton step that changes the pairs' products by `target`."""
@@ -281,40 +301,37 @@ def interior_point(
             centring = jnp.clip((left.sum() / gap) ** P("EX", 3), P("MC", 1e-8), 1)
             second_order = change.pairs.ours * change.pairs.theirs
             trust = jnp.minimum(1, P("TR", 1e9) * our_length * their_length)
-            return centring * gap * weights - products - trust * second_order, change
+            return jnp.maximum(centring * gap, goal / 4) * weights - products - trust * second_order, change
 
         _, change = lax.fori_loop(0, 2, predict_or_correct, (-products, loop.point))
-        our_length, their_length = lengths(change.pairs, P("FR", 0.99))
+        # Long steps are a sign of the end, where it is safe to go closer to the boundary.
+        shortest = jnp.minimum(*lengths(change.pairs, 1.0))
+        our_length, their_length = lengths(change.pairs, P("F0", 0.9) + (P("FR", 0.999) - P("F0", 0.9)) * shortest)
         moved = _Point(
             Pairs(ours + our_length * change.pairs.ours, theirs + their_length * change.pairs.theirs),
             equalities + our_length * change.multipliers,
         )
         new_gap = (moved.pairs.ours * moved.pairs.theirs).sum()
         sound = jnp.isfinite(new_gap)
-        value = dot(base + x, risk)
-        miss = jnp.abs(residual).max() * (1 - our_length) if caps is None else 0
-        goal = jnp.maximum(precision * value, enough)
-        if isinstance(block, Means):
-            done = (gap <= goal) & (jnp.abs(residual).max() <= goal + 1e-13 * risk.max())
-            done |= gap <= 1e-6 * goal
-        else:
-            done = (new_gap <= goal)
+        miss = jnp.abs(residual).max()
+        done = (gap <= goal) & (miss <= jnp.maximum(goal, P("MS", 1e-11) * value))
+        failed = ~sound & (loop.ridge > 1e-9)
         if P("DBG", 0):
             jax.debug.print("{} gap {:.2e} res {:.2e} a {:.3f} {:.3f} ridge {:.0e}", loop.steps, gap / value, jnp.abs(residual).max() / value, our_length, their_length, loop.ridge)
         return _Loop(
-            jax.tree.map(functools.partial(jnp.where, sound), moved, loop.point),
+            jax.tree.map(functools.partial(jnp.where, sound & ~done), moved, loop.point),
             jnp.where(sound, loop.ridge, 30 * loop.ridge),  # The factorisation failed.
             loop.steps + 1,
             loop.gaps.at[loop.steps].set(gap),
-            jnp.where(sound, done, loop.ridge > 1e-9),
+            jnp.where(done, -1, jnp.where(failed, 0, loop.patience - (gap <= goal))),
         )
 
     def unfinished(loop: _Loop) -> Array:
-        return ~loop.done & (loop.steps < jnp.minimum(max_steps, MAX_STEPS))
+        return (loop.patience > 0) & (loop.steps < jnp.minimum(max_steps, MAX_STEPS))
 
     ridge = jnp.asarray(P("RG", 1e-15) * np.sqrt(n_states), floor.dtype)
-    loop = _Loop(first, ridge, jnp.int32(0), jnp.full(MAX_STEPS, jnp.nan), jnp.asarray(False))
-    ((ours, theirs), equalities), _, steps, gaps, _ = lax.while_loop(unfinished, step, loop)
+    loop = _Loop(first, ridge, jnp.int32(0), jnp.full(MAX_STEPS, jnp.nan), jnp.int32(4))
+    ((ours, theirs), equalities), _, steps, gaps, patience = lax.while_loop(unfinished, step, loop)
     prior = base + theirs[states]
     plan = block.plan(prior, ours[plans]) if block else None
-    return Found(prior, plan, jnp.concatenate([equalities, ours[slacks]]), steps, gaps)
+    return Found(prior, plan, jnp.concatenate([equalities, ours[slacks]]), patience < 0, steps, gaps)

@@ -89,3 +89,13 @@ class ConvergenceError(RuntimeError):
 
     def __str__(self) -> str:
         return self.args[0]
+
+
+def require_converged(solution: Solution, tol: float, advice: str) -> None:
+    if not solution.converged:
+        raise ConvergenceError(
+            f"after {int(solution.steps):,} steps the value is only known to lie between "
+            f"{float(solution.evidence.lower):.10g} and {float(solution.evidence.upper):.10g}, "
+            f"short of tol={tol:g}; {advice}, or pass throw=False and read the bounds",
+            solution,
+        )

@@ -36,9 +36,10 @@ class Experiment:
         return np.arange(self.shape[1])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        raise NotImplementedError
+
+    def require_table_fits(self) -> None:
         require_fits("the likelihood as a table", *self.shape, mend="pass it to Problem as it is")
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():
-            return np.array(jax.tree.map(jnp.asarray, self).rows(), dtype)
 
     def __repr__(self) -> str:
         return "Experiment({:,} states, {:,} observations)".format(*self.shape)

@@ -73,7 +73,7 @@ def _counting(counts: np.ndarray, log_ways: np.ndarray, p: Numbers) -> tuple[Num
     return jnp.where(misses > 0, -jnp.inf, table), edge
 
 
-def _trials(counts: np.ndarray, p: Numbers, **fields: Any) -> Experiment:
+def _trials(counts: np.ndarray, p: Numbers, /, **fields: Any) -> Experiment:
     factorials = _log_factorials(counts[0].sum())
     table, edge = _counting(counts, factorials[-1] - factorials[counts].sum(1), p)
     if is_traced(table):  # In float32, large log-factorials round the rows' sums away from 1.

@@ -37,6 +37,10 @@ class Product(Experiment):
         columns = [factor.outcomes[part] for factor, part in zip(self.factors, parts)]
         return namespace(columns).column_stack(columns)
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        self.require_table_fits()
+        return _outer([np.asarray(factor, dtype) for factor in self.factors])
+
     def rows(self, states: Array | None = None) -> Array:
         return _outer([factor.rows(states) for factor in self.factors])
 
@@ -144,8 +148,8 @@ class Product(Experiment):
         return functools.reduce(jnp.add, terms)
 
 
-def _outer(tables: Sequence[Array]) -> Array:
-    return functools.reduce(lambda a, b: lax.collapse(a[:, :, None] * b[:, None], 1, 3), tables)
+def _outer(tables: Sequence[Numbers]) -> Numbers:
+    return functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), tables)
 
 
 def _along_axes(maps: Sequence[Callable[[Array], Array]], sizes: Sequence[int], flat: Array) -> Array:

@@ -82,6 +82,9 @@ class Dense(Tabular):
     def shape(self) -> tuple[int, int]:
         return self.table.shape[-2:]
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.table, dtype)
+
     def rows(self, states: Array | None = None) -> Array:
         return self.table if states is None else self.table[states]
 
@@ -118,6 +121,9 @@ class Logged(Tabular):
     def outcomes(self) -> Numbers:
         return super().outcomes if self.counts is None else self.counts
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(np.exp(np.asarray(self.offsets) + np.asarray(self.peaks)), dtype)
+
     def rows(self, states: Array | None = None) -> Array:
         some = slice(None) if states is None else states
         table = jnp.exp(self.offsets[some] + self.peaks)
@@ -151,6 +157,10 @@ class Repeated(Experiment):
     @property
     def outcomes(self) -> Numbers:
         return self.base.outcomes
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        self.require_table_fits()
+        return np.asarray(self.base, dtype)[np.asarray(self.index)]
 
     def rows(self, states: Array | None = None) -> Array:
         return self.base.rows(self.index if states is None else self.index[states])

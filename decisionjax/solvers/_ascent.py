@@ -86,7 +86,7 @@ def ascend(game: Game, optimizer: Any, max_steps: Any) -> Progress:
     import optax  # Imported on use: it takes longer than the rest of this package.
 
     game = game.opened()
-    experiment, loss, priors, _ = game
+    experiment, loss, priors = game.experiment, game.loss, game.priors
     if optimizer is None:
         # Regret matching knows only the whole simplex. Hedge can be projected into any set.
         optimizer = optax.optimistic_gradient_descent(1.0) if priors.is_restricted else regret_matching()
@@ -127,7 +127,7 @@ def ascend(game: Game, optimizer: Any, max_steps: Any) -> Progress:
         reply = priors.worst(game.risks(plan[None])[0])
         upper = jnp.where(jnp.isfinite(plan.sum()), reply.bound, jnp.inf)
         lower = game.lowers(prior[None])[0]
-        return Candidate(prior, lower, plan, upper, reply.slack, prior, jnp.asarray(False))
+        return Candidate(prior, lower, plan, upper, reply.slack, prior, *jnp.zeros(2, bool))
 
     def burst(state: tuple[Progress, _Players]) -> tuple[Progress, _Players]:
         progress, players = state

@@ -4,11 +4,11 @@ import dataclasses
 import functools
 from typing import Any, ClassVar
 
-from decisionjax._arrays import namespace
+from decisionjax._arrays import namespace, on_host
 from decisionjax._interior import P
 from decisionjax.solvers._ascent import Ascent, ascend
 from decisionjax.solvers._game import Game, Progress, when
-from decisionjax.solvers._newton import MAX_FACTOR_ENTRIES, Newton, Size, refine
+from decisionjax.solvers._newton import MAX_FACTOR_ENTRIES, Newton, Size, carefully, refine
 
 # Below this much work a step, solving the whole problem takes less time than compiling the rest.
 _SMALL_WORK = P("SW", 6e7)
@@ -20,7 +20,7 @@ def _sizes(game: Game) -> list[Size]:
     """Working sets to try in turn, ending with the largest that fits."""
     whole, n_observations = Size.whole(game), game.experiment.shape[1]
     states = whole.states if game.priors.is_restricted else P("S0", 256)
-    choices = whole.choices if game.loss.smooth else P("K0", 4)
+    choices = whole.choices if game.loss.smooth else P("K0", 3) + -(-4 * min(states, whole.states) // n_observations)
     sizes = []
     while True:
         size = Size(int(states) if 2 * states < whole.states else whole.states, int(choices) if 2 * choices <= whole.choices else whole.choices)
@@ -51,5 +51,6 @@ class Combined:
         progress = ascend(game, None, warm_up)
         for size in sizes:
             stage = functools.partial(refine, game, size=size, rounds=int(P("RO", 6)), max_steps=max_steps)
-            progress = when(~(progress.converged if is_large else progress.is_final), stage, progress)
-        return progress
+            so_far = on_host(progress)
+            progress = when(~(so_far.converged if is_large else so_far.is_final), stage, progress)
+        return carefully(game, progress, sizes[-1], max_steps)

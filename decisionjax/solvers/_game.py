@@ -27,6 +27,9 @@ class Game(NamedTuple):
     loss: Loss
     priors: PriorSet
     tol: Float[Array, ""]
+    # If given, the solve stops in the middle of the plans that meet the tolerance, and only leans
+    # towards those that do well on average under these weights.
+    background: Float[Array, " state"] | None = None
 
     def opened(self) -> "Game":
         game = cast_floats(self, jnp.float64)
@@ -74,6 +77,7 @@ class Candidate(NamedTuple):
     # A prior with full support, for which the plan is a Bayes rule if `efficient`.
     guide: Float[Array, " state"]
     efficient: Bool[Array, ""]
+    tidy: Bool[Array, ""]  # Whether the prior is free of dust.
 
 
 class Progress(NamedTuple):
@@ -93,7 +97,7 @@ def no_progress(game: Game) -> Progress:
     shape = (n_observations, *loss.action_shape) if loss.smooth else (loss.n_choices, n_observations)
     flat, no = jnp.full(n_states, 1 / n_states), jnp.asarray(False)
     lower, upper = jnp.asarray([-1.0, jnp.inf])
-    best = Candidate(flat, lower, jnp.zeros(shape), upper, 0 * flat, flat, no)
+    best = Candidate(flat, lower, jnp.zeros(shape), upper, 0 * flat, flat, no, no)
     return Progress(best, no, jnp.int32(0), jnp.full((2, HISTORY_LENGTH), jnp.nan))
 
 
@@ -104,10 +108,11 @@ def select(condition: Array, chosen: T, other: T) -> T:
 def improved(game: Game, progress: Progress, new: Candidate) -> Progress:
     """Keep the better prior and the better plan: one that ends the solve, else the safer."""
     old = progress.best
-    prior, lower = select(new.lower > old.lower, (new.prior, new.lower), (old.prior, old.lower))
+    higher = (new.lower > old.lower) | (new.tidy & game.closes(new.lower, old.upper))
+    prior, lower, tidy = select(higher, *((own.prior, own.lower, own.tidy) for own in (new, old)))
     old_ends, new_ends = (game.closes(lower, own.upper) & own.efficient for own in (old, new))
     take_new = ~old_ends & (new_ends | (new.upper < old.upper))
-    best = select(take_new, new, old)._replace(prior=prior, lower=lower)
+    best = select(take_new, new, old)._replace(prior=prior, lower=lower, tidy=tidy)
     return progress._replace(best=best, converged=game.closes(best.lower, best.upper))
 
 

@@ -59,4 +59,5 @@ def polished(
         replies.slack[mine],
         guide,
         jnp.asarray(False),
+        ((priors[natures] > 0) <= (priors[1] > 0)).all(),
     )

@@ -13,7 +13,7 @@ from decisionjax.experiments._base import indices
 from decisionjax.solvers._game import Game, Progress, select
 
 # A rate of change below this share of its terms' size is rounding.
-_NOISE = 1e-11
+_NOISE = 1e-13
 
 
 def _spare(plan: Array) -> tuple[Array, Array]:
@@ -22,7 +22,7 @@ def _spare(plan: Array) -> tuple[Array, Array]:
     return first, (plan > 0) & (indices(len(plan))[:, None] != first)
 
 
-def _push(plan: Array, slack: Array, places: Array, game: Game) -> tuple[Array, Array]:
+def _push(plan: Array, slack: Array, places: Array, game: Game, guide: Array) -> tuple[Array, Array]:
     """Shift weight between these spare choices and the first, until each shift is blocked.
 
     Every blocking constraint is eliminated from the remaining directions, so it stays met.
@@ -45,9 +45,9 @@ def _push(plan: Array, slack: Array, places: Array, game: Game) -> tuple[Array, 
     def pivot(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         directions, levels, live = state
         direction = directions[first_true(live)]
-        gain = direction[2 * len(places) :].sum()
+        gain = dot(guide, direction[2 * len(places) :])
         # Lower the average risk or, if it is level, prefer the first choices.
-        is_level = jnp.abs(gain) <= noise[2 * len(places) :].sum() * 1e-3
+        is_level = jnp.abs(gain) <= dot(guide, noise[2 * len(places) :]) * 1e-2
         upward = jnp.where(is_level, direction[: len(places)].sum() < 0, gain > 0)
         direction *= jnp.where(upward, 1, -1) / jnp.abs(direction[: len(places)]).max()
         falling = direction < -noise
@@ -61,16 +61,17 @@ def _push(plan: Array, slack: Array, places: Array, game: Game) -> tuple[Array, 
 
     _, levels, _ = lax.fori_loop(0, live.sum(), pivot, (directions, levels, live))
     weights = levels[: 2 * len(places)]
-    weights = jnp.where(weights > 1e-13, weights, 0)
+    weights = jnp.where(weights > 1e-12, weights, 0)
     rows = jnp.where(jnp.tile(live, 2), jnp.concatenate([choices, firsts]), len(plan))
     plan = plan.at[rows, jnp.tile(observations, 2)].set(weights, mode="drop")
     return plan / plan.sum(0), levels[2 * len(places) :]
 
 
-def may_randomise_needlessly(best) -> Bool[Array, ""]:
+def may_randomise_needlessly(progress: Progress) -> Bool[Array, ""]:
     """False if the plan randomises just enough to balance the states in the prior's support."""
+    best = progress.best
     n_spare = (best.plan > 0).sum() - best.plan.shape[1]
-    return (n_spare > 0) & (n_spare != (best.prior > 0).sum() - 1)
+    return progress.converged & (n_spare > 0) & (n_spare != (best.prior > 0).sum() - 1)
 
 
 @jax.jit
@@ -83,11 +84,11 @@ def to_vertex(game: Game, progress: Progress) -> Progress:
         plan, slack, _ = state
         spare = _spare(plan)[1]
         (places,) = jnp.nonzero(spare.ravel(), size=window, fill_value=-1)
-        moved, slack = _push(plan, slack, places.astype(jnp.int32), game)
+        moved, slack = _push(plan, slack, places.astype(jnp.int32), game, best.guide)
         fewer = (moved > 0).sum() < (plan > 0).sum()
         return moved, slack, fewer & (spare.sum() > window)
 
-    start = best.plan, best.slack, may_randomise_needlessly(best)
+    start = best.plan, best.slack, may_randomise_needlessly(progress)
     plan, _, _ = lax.while_loop(lambda state: state[2], sweep, start)
     reply = game.priors.worst(game.risks(plan[None])[0])
     moved = best._replace(plan=plan, upper=reply.bound, slack=reply.slack)

@@ -1,0 +1,171 @@
+"""The loop: solve on some points, find where that rule does worst, and add points there."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from decisionjax._arrays import default_float
+from decisionjax._continuous.atoms import Atoms, centres_of_mass, leaders, merged, thinned
+from decisionjax._continuous.family import Family, lattice
+from decisionjax._interior import P
+from decisionjax._minimax import as_tol, default_tol, solve
+from decisionjax._problem import Problem
+from decisionjax._pytree import replace
+from decisionjax._report import outward
+from decisionjax._rule import Rule
+from decisionjax._solution import Evidence, Solution, require_converged
+from decisionjax.priors._sets import PriorSet
+from decisionjax.solvers._combined import Combined
+
+_MAX_ROUNDS = 60
+# Rounds to go on for, once the bounds meet, so that neighbouring points can be merged.
+_MERGING_ROUNDS = 4
+# Points that stay in every round, along each axis, by dimension.
+_BACKBONE = {1: 33, 2: 11, 3: 5}
+# Ever more timid ways to merge: a distance as a share of the range, and a share of the weight.
+_MERGINGS = ((1e-2, 1e-3), (1e-2, 1e-5), (2e-3, 1e-4), (2e-3, 0), (2e-4, 0), (1e-5, 0), (0, 0))
+
+
+class _Plan(NamedTuple):
+    rule: Rule
+    upper: float
+
+
+def minimax_continuous(
+    build: Callable[[Any], Problem],
+    bounds: Any,
+    *,
+    tol: float | None = None,
+    throw: bool = True,
+    scan: int | None = None,
+) -> Solution:
+    """`minimax` where the state ranges over an interval, or a box of two or three dimensions.
+
+    The result's `.prior` weighs its `.atoms`. Its `.upper` is the worst risk found by a scan of
+    the whole range and a climb from each peak: a numerical search, and no proof. This is a host
+    loop, so it cannot be traced.
+
+    Args:
+        build: Makes the problem whose states are these points: a NumPy array `[n]`, or `[n, d]`.
+            It is called many times, and must keep the same observations and actions.
+        bounds: `(low, high)`, each a number or `[d]`.
+        tol, throw: As for `minimax`.
+        scan: Scan points along each axis; by default 1025, 101 or 31 in one, two or three
+            dimensions. A peak of the risk narrower than their spacing can be missed.
+    """
+    dtype, tol = default_float(), float(as_tol(default_tol() if tol is None else tol))
+    with jax.enable_x64(True):
+        family = Family(build, bounds, scan)
+        atoms, (rule, upper), converged, trail = _exchange(family, tol)
+        if dtype != np.float64:  # The bound must hold for the rule as it is returned.
+            rule = jax.tree.map(lambda x: _cast(x, dtype), rule)
+            upper = family.peaks(rule, atoms.points, upper, tol * upper / 100)[1][0]
+    terms = len(atoms.points) + family.scan.n_observations
+    lower, upper, middle = outward(atoms.bayes_risk, upper, family.smallest, terms, dtype)
+    evidence = Evidence(atoms.weights.astype(dtype), rule, lower, upper)
+    value, steps = np.where(converged, middle, np.nan).astype(dtype), np.int32(trail[-1][0])
+    points = family.points(atoms.points).astype(dtype)
+    trail_array = np.array(trail, dtype).T
+    solution = Solution(value, np.bool_(converged), steps, evidence, trail_array, dtype.type(0), points)
+    solution = jax.device_put(solution)
+    if throw:
+        require_converged(solution, tol, "loosen tol")
+    return solution
+
+
+def _cast(leaf: Any, dtype: np.dtype) -> np.ndarray:
+    return np.asarray(leaf, dtype if leaf.dtype.kind == "f" else None)
+
+
+def _blend(first: Rule, second: Rule, share: float) -> Rule:
+    field = "mixture" if first.actions is None else "actions"
+    old, new = (np.asarray(getattr(rule, field)) for rule in (first, second))
+    return replace(first, **{field: old + share * (new - old)})
+
+
+def _exchange(family: Family, tol: float) -> tuple[Atoms, _Plan, bool, list[tuple[int, float]]]:
+    backbone = lattice(_BACKBONE[family.dimension], family.dimension)
+    points = _filled(backbone, 128 if family.dimension == 1 else 256)
+    floor = 16 * np.finfo(float).eps * float(family.scan.parts.loss.largest_excess().max())
+    plan, lower, steps, trail, merging, gap = None, -np.inf, 0, [], 0, 1.0
+    for _ in range(_MAX_ROUNDS):
+        problem = family.at(points)
+        # Solved only as finely as the gap calls for, the rule stays clear of the extremes that
+        # do worst between the points.
+        inner_tol = np.float64(np.clip(gap / P("IG", 300), min(tol, 1e-8) / (100 if merging else 10), P("IM", 1e-5)))
+        background = (np.arange(len(points)) < len(backbone)) / len(backbone)
+        found = solve(problem, PriorSet(), Combined(), inner_tol, None, background)
+        weights, level = np.asarray(found.prior), float(found.lower)
+        if level >= lower - tol * abs(level) / 50:
+            lower, solved = level, (problem, points, weights)
+        heaviest = np.argsort(-weights, kind="stable")[: (weights > 1e-4 * weights.max()).sum()]
+        starts = points[heaviest][np.unique(leaders(points[heaviest], 1 / family.per_axis))]
+        search = functools.partial(family.peaks, starts=starts[:128], level=level, resolution=max(tol * level / 1e3, floor))
+        peaks, heights = search(found.rule)
+        if plan is None or heights[0] < plan.upper:
+            plan = _Plan(found.rule, float(heights[0]))
+        elif found.rule.posterior is None and P("MIX", 1):
+            # Risk is convex in the rule. A step towards the new one, short enough to tame its
+            # worst peak, often beats both, and shows where the good rules are weak.
+            share = 0.5 * ((plan.upper - level) / (heights[0] - level + floor)) ** P("SH", .5)
+            between = _blend(plan.rule, found.rule, share)
+            more_peaks, more_heights = search(between)
+            if more_heights[0] < plan.upper:
+                plan = _Plan(between, float(more_heights[0]))
+            peaks, heights = np.concatenate([more_peaks, peaks]), np.append(more_heights, heights)
+        steps += int(found.steps)
+        trail.append((steps, plan.upper - lower))
+        gap = (plan.upper - lower) / (plan.upper or 1)
+        allowance = max(tol * plan.upper, floor)
+        import os
+        if os.environ.get("DBG3"): print(len(points), int(found.steps), bool(found.converged), level, "%.1e" % (heights[0] / level - 1), len(heaviest), len(starts), (heights > level).sum(), flush=True)
+        if plan.upper - lower <= allowance:
+            thin = thinned(solved[0], solved[2])
+            atoms = merged(family, solved[1], thin, *_MERGINGS[0])
+            is_finest = heights[0] - level <= allowance / 50
+            if plan.upper - atoms.bayes_risk <= allowance or merging == _MERGING_ROUNDS or is_finest:
+                break
+            merging += 1
+        points = _next_points(points, weights, peaks[heights > level], max(gap, tol / 10), len(backbone))
+
+    thin = thinned(solved[0], solved[2])
+    for merging_rule in _MERGINGS:
+        atoms = merged(family, solved[1], thin, *merging_rule)
+        if converged := plan.upper - atoms.bayes_risk <= allowance:
+            break
+    trail[-1] = steps, max(plan.upper - atoms.bayes_risk, 0)
+    return atoms, plan, converged, trail
+
+
+def _filled(points: np.ndarray, count: int) -> np.ndarray:
+    """`points`, then evenly scattered ones up to `count`."""
+    steps = np.sqrt([5, 2, 3])[: points.shape[1]] / 2
+    return np.concatenate([points, np.arange(1, count - len(points) + 1)[:, None] * steps % 1])
+
+
+def _next_points(
+    points: np.ndarray, weights: np.ndarray, peaks: np.ndarray, gap: float, n_fixed: int
+) -> np.ndarray:
+    """The fixed points, the support, the peaks and a cloud round each atom; then the newest."""
+    dimension = points.shape[1]
+    support = points[weights > 1e-4 * weights.max()]
+    atoms, masses = centres_of_mass(points, weights, _MERGINGS[0][0] if dimension == 1 else 5e-2, 1e-4)
+    # Weights on a cloud can stand for an atom anywhere inside it. An atom's distance from its
+    # best place goes as the root of the gap, and mostly shows in its distance from a peak.
+    offsets = 2 * lattice(3, dimension) - 1
+    offsets = offsets[np.isin(np.abs(offsets).sum(1), (0, 1, dimension))]
+    radii = np.sqrt(gap) * np.array([P("R1", 0.2), P("R2", 0.05), P("R3", 0.012)])
+    clouds = atoms[np.argsort(-masses), None, None] + radii[:, None, None] * offsets
+    reach = np.abs(peaks[:, None] - support).max(2).min(1)
+    peaks = peaks[np.unique(leaders(peaks, np.maximum(reach / 8, 1e-12)))][:96]
+    clouds = clouds.reshape(-1, dimension).clip(0, 1)[: 448 if dimension == 1 else 160]
+    wanted = np.concatenate([points[:n_fixed], support, peaks, clouds])
+    count = len(points)
+    if len(np.unique(wanted, axis=0)) > 0.85 * count and count < 1024:
+        count *= 2
+    pool = np.concatenate([wanted, points])
+    _, first = np.unique(pool, axis=0, return_index=True)
+    return _filled(pool[np.sort(first)][:count], count)

@@ -1,0 +1,129 @@
+"""A user's family of problems over a box, addressed by points of the unit cube."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from decisionjax._arrays import is_traced
+from decisionjax._checks import as_count, as_numbers, require, require_finite, require_fits
+from decisionjax._problem import Parts, Problem
+from decisionjax._pytree import replace
+from decisionjax._risk import risk
+from decisionjax._rule import Rule
+from decisionjax.experiments._held import holding
+
+# Scan points along each axis, by dimension.
+_SCAN = {1: 1025, 2: 101, 3: 31}
+
+
+def lattice(per_axis: int, dimension: int) -> np.ndarray:
+    axes = np.meshgrid(*[np.linspace(0, 1, per_axis)] * dimension, indexing="ij")
+    return np.stack(axes, -1).reshape(-1, dimension)
+
+
+def padded(rows: np.ndarray, least: int) -> np.ndarray:
+    """`rows`, with the last repeated up to a power of two, so that few shapes are compiled."""
+    count = max(least, 1 << (len(rows) - 1).bit_length())
+    return rows[np.minimum(np.arange(count), len(rows) - 1)]
+
+
+class Family:
+    """Builds problems at any points, with one discretisation and the smallest loss taken off."""
+
+    def __init__(self, build: Callable[[Any], Problem], bounds: Any, scan: int | None) -> None:
+        if is_traced(bounds):
+            raise TypeError("minimax_continuous is a host loop, so bounds cannot be traced")
+        if not hasattr(bounds, "__len__") or len(bounds) != 2:
+            raise ValueError(f"bounds must be (low, high), each a number or [d]; got {bounds!r}")
+        low, high = np.broadcast_arrays(*(as_numbers(end, "bounds") for end in bounds))
+        if low.ndim > 1 or low.size not in _SCAN:
+            raise ValueError(f"bounds must span one, two or three dimensions, got {low.shape}")
+        require_finite(np.stack([low, high]), "bounds")
+        require(high > low, high, "high", "it must be above low in bounds=(low, high)")
+        self.build, self.low, self.high, self.dimension = build, low, high, low.size
+        self.per_axis = _SCAN[low.size] if scan is None else as_count(scan, "scan", 3)
+        require_fits("the scan", *[self.per_axis] * low.size, 64)
+        self.grid = lattice(self.per_axis, low.size)
+        self.choices: list[Any] = []
+        whole = self._built(self.grid, replay=False)
+        self.smallest = whole.parts.loss.floor.min()
+        self.scan = self._shifted(whole)
+
+    def points(self, unit: np.ndarray) -> np.ndarray:
+        points = (self.low * (1 - unit) + self.high * unit).clip(self.low, self.high)
+        return points if self.low.ndim else points[:, 0]
+
+    def _built(self, unit: np.ndarray, *, replay: bool) -> Problem:
+        with holding(self.choices, replay=replay):
+            problem = self.build(self.points(unit))
+        if not isinstance(problem, Problem) or problem.n_states != len(unit):
+            raise ValueError(
+                f"build must return a Problem with one state for each of its {len(unit)} points, "
+                f"got {problem!r}"
+            )
+        if is_traced(problem):
+            raise TypeError("minimax_continuous is a host loop, so build cannot use traced values")
+        return problem
+
+    def _shifted(self, problem: Problem) -> Problem:
+        experiment, loss = problem.parts
+        loss = replace(loss, floor=loss.floor - self.smallest)
+        return replace(problem, parts=Parts(experiment, loss), states=None)
+
+    def at(self, unit: np.ndarray) -> Problem:
+        problem, scan = self._built(unit, replay=True), self.scan
+        if (problem.n_observations, problem.n_actions) != (scan.n_observations, scan.n_actions):
+            raise ValueError(
+                f"build must keep its observations and actions whatever the points, but gave "
+                f"{scan!r} and then {problem!r}"
+            )
+        return self._shifted(problem)
+
+    def peaks(
+        self, rule: Rule, starts: np.ndarray, level: float, resolution: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Local maxima of a rule's risk, highest first, and the risks there.
+
+        The search climbs from `starts` and from the scan's peaks, until what is left to gain is
+        under `resolution`, or is small beside the excess over `level`.
+        """
+        scanned = np.asarray(risk(self.scan, rule))
+        summits = _summits(scanned.reshape((self.per_axis,) * self.dimension))
+        summits = summits[np.argsort(-scanned[summits], kind="stable")][: 64 + 2 * len(starts)]
+        centres = np.concatenate([self.grid[summits], starts])
+        radii = np.full(len(centres), 1 / (self.per_axis - 1))
+        heights = np.full(len(centres), -np.inf)
+        offsets = 2 * lattice({1: 9, 2: 5, 3: 3}[self.dimension], self.dimension) - 1
+        offsets = offsets[np.argsort(np.abs(offsets).sum(1), kind="stable")]  # Ties stay put.
+        shrink = np.abs(offsets[1]).max() if self.dimension < 3 else 0.4
+        climbing = np.arange(len(centres))
+        for _ in range(100):
+            trials = (centres[climbing, None] + radii[climbing, None, None] * offsets).clip(0, 1)
+            flat = trials.reshape(-1, self.dimension)
+            risks = np.asarray(risk(self.at(padded(flat, 256)), rule))
+            risks = risks[: len(flat)].reshape(trials.shape[:2])
+            best = risks.argmax(1)
+            reached = trials[np.arange(len(best)), best]
+            moved = np.abs(reached - centres[climbing]).max(1)
+            # A best point on the stencil's rim may be short of the peak, so the stride grows.
+            radii[climbing] *= np.where(moved > 0.99 * radii[climbing], 1.5, shrink)
+            centres[climbing], heights[climbing] = reached, risks.max(1)
+            spread, top = np.ptp(risks, axis=1), heights.max()
+            unsettled = spread > max(resolution, (top - level) / 100)
+            in_reach = heights[climbing] + 20 * spread >= level
+            climbing = climbing[unsettled & in_reach & (radii[climbing] > 1e-13)]
+            if not len(climbing):
+                break
+        order = np.argsort(-heights, kind="stable")
+        return centres[order], heights[order]
+
+
+def _summits(values: np.ndarray) -> np.ndarray:
+    """The flat positions of the entries that no neighbour along an axis exceeds."""
+    is_summit = np.ones(values.shape, bool)
+    for axis, sign in itertools.product(range(values.ndim), (1, -1)):
+        place = np.clip(np.arange(values.shape[axis]) + sign, 0, values.shape[axis] - 1)
+        is_summit &= values >= values.take(place, axis)
+    return np.flatnonzero(is_summit)

@@ -1,0 +1,36 @@
+"""Padding small problems to a few shapes, so that a loop over sizes seldom compiles."""
+
+import numpy as np
+
+from decisionjax._arrays import is_traced
+from decisionjax._pytree import replace
+from decisionjax.experiments._tables import Dense, Logged
+from decisionjax.losses._zero_one import ZeroOne
+from decisionjax.solvers._game import Game
+
+# Past this many likelihoods, solving outweighs compiling.
+_MOST_ENTRIES = 2**18
+
+
+def _roomy(count: int, least_step: int) -> int:
+    step = max(least_step, 1 << max(0, count.bit_length() - 3))
+    return count + -count % step
+
+
+def padded(game: Game) -> Game:
+    """The game with observations that never occur, and with states that cost nothing."""
+    experiment, loss = game.experiment, game.loss
+    n_states, n_observations = experiment.shape
+    is_table = isinstance(experiment, Dense | Logged)
+    if not is_table or n_states * n_observations > _MOST_ENTRIES or is_traced(game):
+        return game
+    keeps_states = n_states <= 16 or game.priors.is_restricted or isinstance(loss, ZeroOne)
+    count = n_states if keeps_states else _roomy(n_states, 32 if loss.n_actions is None else 8)
+    table = np.zeros((count, _roomy(n_observations, 16 if n_observations > 16 else 8)))
+    table[:n_states, :n_observations] = np.asarray(experiment)
+    if count > n_states:
+        loss = loss.reordered(np.minimum(np.arange(count), n_states - 1))
+        loss = replace(loss, floor=np.where(np.arange(count) < n_states, loss.floor, 0))
+    if game.background is not None:
+        game = game._replace(background=np.pad(game.background, (0, count - n_states)))
+    return game._replace(experiment=Dense(table), loss=loss)

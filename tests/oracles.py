@@ -1,0 +1,119 @@
+"""Independent answers, in NumPy and HiGHS, and awkward problems to try them on."""
+
+import numpy as np
+from scipy import optimize, sparse
+
+BINARY = np.array([[0.8, 0.2], [0.2, 0.8]])
+BENTO = np.array([[0.0, 3.0], [10.0, 1.0]])
+
+
+def costs(likelihood, loss, prior):
+    return np.einsum("...s,so,sa->...oa", np.asarray(prior, float), likelihood, loss, optimize=True)
+
+
+def bayes_risk(likelihood, loss, prior):
+    return costs(likelihood, loss, prior).min(-1).sum(-1)
+
+
+def risk(likelihood, loss, probabilities):
+    return ((likelihood @ np.asarray(probabilities, float)) * loss).sum(-1)
+
+
+def _rule_constraints(likelihood, loss):
+    n_observations, n_actions = likelihood.shape[1], loss.shape[1]
+    risks = (likelihood[:, :, None] * loss[:, None]).reshape(len(loss), -1)
+    return risks, sparse.kron(sparse.eye(n_observations), np.ones(n_actions)).toarray()
+
+
+def minimax_value(likelihood, loss, rows=None, limits=None):
+    """The value over the priors with `rows @ prior <= limits`, through the dual programme."""
+    risks, sums = _rule_constraints(likelihood, loss)
+    rows, limits = (np.zeros((0, len(loss))), []) if rows is None else (rows, limits)
+    result = optimize.linprog(
+        np.r_[np.zeros(risks.shape[1]), limits, 1],
+        np.c_[risks, -np.transpose(rows), -np.ones(len(loss))],
+        np.zeros(len(loss)),
+        np.c_[sums, np.zeros((len(sums), len(rows) + 1))],
+        np.ones(len(sums)),
+        [(0, None)] * (risks.shape[1] + len(rows)) + [(None, None)],
+    )
+    assert result.success
+    return result.fun
+
+
+def domination(likelihood, loss, probabilities):
+    """How much better on average a rule that is nowhere worse can be, in the loss's range."""
+    loss = (loss - loss.min()) / (np.ptp(loss) or 1)
+    risks, sums = _rule_constraints(likelihood, loss)
+    probabilities = np.asarray(probabilities, float)
+    own = risk(likelihood, loss, probabilities / probabilities.sum(1, keepdims=True))
+    tight = {"primal_feasibility_tolerance": 1e-10}
+    result = optimize.linprog(risks.mean(0), risks, own, sums, np.ones(len(sums)), options=tight)
+    if not result.success:
+        return 0.0
+    rival = risks @ result.x
+    # HiGHS drops entries under 1e-9, so its rival counts only if it really is nowhere worse.
+    return own.mean() - rival.mean() if (rival <= own + 1e-14).all() else 0.0
+
+
+DEGENERATE_SHAPES = [(2, 1, 2), (3, 4, 3), (6, 8, 4), (12, 5, 7), (4, 30, 5), (40, 3, 2), (9, 20, 9)]
+
+
+def degenerate_problem(seed, shapes=DEGENERATE_SHAPES):
+    """A table problem with ties, repeats, zeros, dominated actions and extreme scales."""
+    rng = np.random.default_rng(seed)
+    n_states, n_observations, n_actions = shapes[seed % len(shapes)]
+    shape = (n_states, n_observations)
+    likelihood = [
+        lambda: rng.random(shape),
+        lambda: rng.integers(0, 3, shape).astype(float),
+        lambda: rng.random(shape) * (rng.random(shape) < 0.3),
+        lambda: 10.0 ** rng.uniform(-250, 0, shape),
+        lambda: 10.0 ** rng.uniform(-12, 0, shape),
+        lambda: 1 + 1e-6 * rng.random(shape),
+    ][rng.integers(6)]()
+    loss = [
+        lambda: rng.random((n_states, n_actions)),
+        lambda: rng.integers(0, 3, (n_states, n_actions)).astype(float),
+        lambda: 1 - np.eye(n_states, n_actions),
+        lambda: 10.0 ** rng.uniform(-4, 4, (n_states, n_actions)),
+        lambda: abs(np.linspace(0, 1, n_states)[:, None] - np.linspace(0, 1, n_actions)),
+    ][rng.integers(5)]()
+
+    def sometimes():
+        return rng.random() < 0.25
+
+    if sometimes():
+        likelihood[-1] = likelihood[0]
+        loss[-1] = loss[0] if sometimes() else loss[-1]
+    if sometimes():
+        likelihood[:, -1] = likelihood[:, 0]
+    if sometimes() and n_observations > 1:
+        likelihood[:, rng.integers(n_observations)] = 0
+    if sometimes():
+        loss[:, -1] = loss[:, 0] + rng.choice([0, 1e-9, 1, 1e4])
+    if sometimes():
+        loss += rng.integers(-2, 3, (n_states, 1))
+    likelihood[likelihood.sum(1) == 0, 0] = 1
+    unit = 10.0 ** rng.integers(-10, 10) if sometimes() else 1
+    return likelihood / likelihood.sum(1, keepdims=True), unit * loss
+
+
+def faults(likelihood, loss, solution, tol):
+    """What is untrue of a solution's bounds, recomputed from its prior and its rule."""
+    prior, rule = np.asarray(solution.prior, float), np.asarray(solution.rule.probabilities, float)
+    lower, upper = float(solution.lower), float(solution.upper)
+    smallest, eps = loss.min(), np.finfo(solution.prior.dtype).eps
+    shifted = loss - smallest
+    worst, least = risk(likelihood, shifted, rule).max(), bayes_risk(likelihood, shifted, prior)
+    rounding = 1e-15 * np.abs(loss).max()
+    checks = {
+        "converged": solution.converged,
+        "prior": prior.min() >= 0 and abs(prior.sum() - 1) <= 4 * eps,
+        "rule": rule.min() >= 0 and abs(rule.sum(1) - 1).max() <= 4 * eps,
+        "lower": lower <= least + smallest + rounding,
+        "upper": upper >= worst + smallest - rounding,
+        "gap": worst - least <= tol * worst + 2e-15 * np.ptp(loss),
+        "reported gap": upper - lower <= tol * worst + 4 * eps * abs(upper) + 4 * rounding,
+    }
+    return [name for name, holds in checks.items() if not holds]
