@@ -1,8 +1,12 @@
 """Timing and reporting shared by every benchmark."""
 
 import importlib.util
+import re
 import statistics
+import subprocess
+import sys
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +32,34 @@ def timed(call, seconds=0.6):
     while sum(repeats) < seconds and len(repeats) < 2000:
         repeats.append(once(call)[0])
     return Timing(cold, min(repeats), result)
+
+
+_FRESH = """
+import time
+import jax, numpy as np
+import decisionjax as dj
+from benchmarks.harness import peak_memory
+from benchmarks.problems import random_table
+jax.config.update("jax_enable_x64", True)
+def start():
+    global began
+    began = time.perf_counter()
+{}
+print(time.perf_counter() - began, peak_memory())
+"""
+
+
+def peak_memory():
+    """In bytes, on Linux. `getrusage` would count the parent's memory too."""
+    status = Path("/proc/self/status")
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) if status.exists() else 0
+
+
+def in_fresh_process(script):
+    """The time from the script's `start()` to its end, and its peak memory, in float64."""
+    output = subprocess.check_output([sys.executable, "-c", _FRESH.format(script)])
+    seconds, peak = map(float, output.split())
+    return duration(seconds), f"{peak / 1e9:.2f} GB" if peak else "not measured"
 
 
 def installed(package):

@@ -75,7 +75,7 @@ def first_true(mask: Bool[Array, "..."], axis: int = -1) -> Int[Array, "..."]:
 
 def tie_width(x: Array) -> float:
     """The relative difference below which two sums of non-negative terms count as equal."""
-    return 8 * float(jnp.finfo(x.dtype).eps)
+    return (3 if x.dtype == np.float32 else 8) * float(jnp.finfo(x.dtype).eps)
 
 
 def first_minimum(costs: Float[Array, "..."], axis: int = -1) -> Int[Array, "..."]:

@@ -52,12 +52,17 @@ def are_distributions(rows: Float[Array, "row state"]) -> Bool[Array, " row"]:
     return (jnp.abs(total - 1) <= sum_room(rows.shape[1])) & (least >= -NEGATIVE_ROOM)
 
 
+def _is_local(priors: Numbers) -> bool:
+    return not is_traced(priors) and getattr(priors, "is_fully_addressable", True)
+
+
 def refuse(priors: Numbers, states: Labels, name: str = "prior") -> None:
     """Raise the error that describes the first bad one among concrete priors, if there is one."""
-    if isinstance(priors, jax.Array) and not priors.is_fully_addressable:
+    if not _is_local(priors):
         for shard in priors.addressable_shards:
             start = place([part.start or 0 for part in shard.index[:-1]])
             refuse(shard.data, states, f"{name} (in the shard from row {start})")
+        raise ValueError(f"{name} holds a bad row in another process, which says what is wrong")
     else:
         require_distributions(np.asarray(priors, np.float64), name, [states])
 
@@ -109,6 +114,7 @@ class PriorKernel:
         parts = placed(problem)
         priors = as_priors(prior, problem.states, problem.n_states)
         results, valid = self.compiled(parts, priors, _layout(priors))
-        if not is_traced(priors) if is_traced(valid) else not valid:
+        # Under a caller's trace, concrete priors can still be checked on the host.
+        if _is_local(priors) if is_traced(valid) else not valid:
             refuse(priors, problem.states)
         return results

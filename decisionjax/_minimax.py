@@ -20,11 +20,12 @@ from decisionjax._arrays import (
 )
 from decisionjax._checks import as_count, as_numbers, require, require_fits
 from decisionjax._decision import Decision
+from decisionjax._float64 import in_float64
 from decisionjax._frozen import dependence, frozen
 from decisionjax._kernels import floor_risk
 from decisionjax._problem import Parts, Problem, no_data, require_problem
 from decisionjax._pytree import replace
-from decisionjax._report import report
+from decisionjax._report import Report, report
 from decisionjax._rule import rule_for
 from decisionjax._solution import Evidence, Solution, require_converged
 from decisionjax.losses._table import Table
@@ -96,24 +97,26 @@ def solve(
     dtype, loss = default_float(), problem.parts.loss
     if not loss.smooth:
         require_fits("a rule", loss.n_choices, problem.n_observations, 16, mend="use fewer states")
-    parts, fixed_priors = jax.tree.map(constant, (problem.parts, priors))
-    with jax.enable_x64(True):
+
+    def solved(parts: Parts, priors: PriorSet, tol: Any, max_steps: Any) -> Report:
         smallest = parts.loss.floor.min()
         shifted = replace(parts.loss, floor=parts.loss.floor - smallest)
-        game = Game(parts.experiment, shifted, fixed_priors, tol, background)
-        roomy = padded(game)
+        game = Game(parts.experiment, shifted, priors, tol, background)
+        roomy = game if is_traced(problem.parts) else padded(game)
         progress = solver.solve(roomy, max_steps)
         if (loss.n_actions or 1) > 1 and background is None and not isinstance(solver, Ascent):
             needless = may_randomise_needlessly(on_host(progress))
             progress = when(needless, functools.partial(to_vertex, roomy), progress)
-        found = report(game, roomy, progress, smallest, dtype)
+        return report(game, roomy, progress, smallest, dtype)
+
+    found = in_float64(solved, problem.parts, priors, tol, max_steps)
     value = found.value
     if is_traced(problem.parts):
         value = _envelope(value, problem.parts, found.prior, found.plan)
     if is_traced(priors):
         value += frozen(jnp.zeros_like(value), dependence(priors), "the value in the set of priors")
     mixed, bayes_for = loss.n_actions is not None, found.guide if loss.smooth else None
-    rule = rule_for(replace(problem, parts=parts), found.held, mixed=mixed, prior=bayes_for)
+    rule = rule_for(jax.tree.map(constant, problem), found.held, mixed=mixed, prior=bayes_for)
     evidence = Evidence(found.prior, rule, found.lower, found.upper)
     depends = dependence((problem.parts, priors))
     return Solution(value, found.converged, found.steps, evidence, found.trail, depends, states=problem.states)

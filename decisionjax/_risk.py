@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from decisionjax._arrays import cast_floats, constant, default_float, spoil
+from decisionjax._arrays import cast_floats, default_float, spoil
 from decisionjax._batch import are_distributions
 from decisionjax._checks import require_fits
 from decisionjax._display import Displayed
+from decisionjax._float64 import in_float64
 from decisionjax._frozen import dependence, frozen
 from decisionjax._kernels import floor_risk, prior_tile
 from decisionjax._labels import Labels
@@ -91,8 +92,6 @@ def worst_case(problem: Problem, rule: Any, priors: PriorSet | None = None) -> W
     """
     risks = risk(problem, rule)
     allowed = set_for(priors, problem.states, problem.n_states)
-    held = jax.tree.map(constant, (allowed, risks))
-    with jax.enable_x64(True):
-        prior = _worst_priors(*held, risks.dtype)
+    prior = in_float64(functools.partial(_worst_priors, dtype=risks.dtype), allowed, risks)
     prior = frozen(prior, dependence(allowed), "the set of priors")
     return WorstCase((prior * risks).sum(-1), prior, states=problem.states)

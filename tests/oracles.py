@@ -1,5 +1,7 @@
 """Independent answers, in NumPy and HiGHS, and awkward problems to try them on."""
 
+from importlib import resources
+
 import numpy as np
 from scipy import optimize, sparse
 
@@ -117,3 +119,45 @@ def faults(likelihood, loss, solution, tol):
         "reported gap": upper - lower <= tol * worst + 4 * eps * abs(upper) + 4 * rounding,
     }
     return [name for name, holds in checks.items() if not holds]
+
+
+def digits():
+    """The digit reader's likelihood and loss."""
+    folder = resources.files("decisionjax") / "data"
+    counts, loss = (
+        np.loadtxt(folder / f"digits-{name}.csv", delimiter=",", skiprows=1)[:, 1:]
+        for name in ("counts", "loss")
+    )
+    return counts / counts.sum(1, keepdims=True), loss
+
+
+def random_problem(seed, n_states, n_observations, n_actions):
+    rng = np.random.default_rng(seed)
+    return rng.dirichlet(np.ones(n_observations), n_states), rng.random((n_states, n_actions))
+
+
+def random_priors(seed, count, n_states):
+    return np.random.default_rng(seed).dirichlet(np.full(n_states, 0.5), count)
+
+
+def pinball_table(target, quantile, weight=1, offset=0):
+    """Some best action is a target, so this table has the real loss's Bayes risk."""
+    error = target[:, None] - target
+    penalty = np.maximum(quantile * error, (quantile - 1) * error)
+    return np.reshape(weight, (-1, 1)) * penalty + np.reshape(offset, (-1, 1))
+
+
+def squared_bayes_risk(likelihood, target, prior, weight=1, offset=0):
+    target, prior = target.reshape(len(target), -1), np.asarray(prior, float)
+    masses = (prior * weight)[..., None] * likelihood
+    means = masses.swapaxes(-1, -2) @ target / np.maximum(masses.sum(-2), 1e-300)[..., None]
+    errors = ((target[:, None] - means[..., None, :, :]) ** 2).sum(-1)
+    return (masses * errors).sum((-2, -1)) + (prior * offset).sum(-1)
+
+
+def close(actual, expected, slack=1):
+    """Equal to the precision of `actual`."""
+    actual = np.asarray(actual)
+    rtol = slack * (1e-5 if actual.dtype == np.float32 else 1e-11)
+    assert actual.shape == np.shape(expected)
+    np.testing.assert_allclose(actual, expected, rtol, 1e-2 * rtol * np.abs(expected).max())

@@ -56,10 +56,12 @@ def minimax_continuous(
         scan: Scan points along each axis; by default 1025, 101 or 31 in one, two or three
             dimensions. A peak of the risk narrower than their spacing can be missed.
     """
-    dtype, tol = default_float(), float(as_tol(default_tol() if tol is None else tol))
+    # Atoms settle only as the root of the gap, so float32 too aims for float64's tolerance.
+    aim = float(as_tol(1e-8 if tol is None else tol))
+    dtype, tol = default_float(), default_tol() if tol is None else aim
     with jax.enable_x64(True):
         family = Family(build, bounds, scan)
-        atoms, (rule, upper), converged, trail = _exchange(family, tol)
+        atoms, (rule, upper), converged, trail = _exchange(family, aim, tol)
         if dtype != np.float64:  # The bound must hold for the rule as it is returned.
             rule = jax.tree.map(lambda x: _cast(x, dtype), rule)
             upper = family.peaks(rule, atoms.points, upper, tol * upper / 100)[1][0]
@@ -86,7 +88,7 @@ def _blend(first: Rule, second: Rule, share: float) -> Rule:
     return replace(first, **{field: old + share * (new - old)})
 
 
-def _exchange(family: Family, tol: float) -> tuple[Atoms, _Plan, bool, list[tuple[int, float]]]:
+def _exchange(family: Family, tol: float, enough: float) -> tuple[Atoms, _Plan, bool, list[tuple[int, float]]]:
     backbone = lattice(_BACKBONE[family.dimension], family.dimension)
     points = _filled(backbone, 128 if family.dimension == 1 else 256)
     floor = 16 * np.finfo(float).eps * float(family.scan.parts.loss.largest_excess().max())
@@ -131,6 +133,8 @@ def _exchange(family: Family, tol: float) -> tuple[Atoms, _Plan, bool, list[tupl
             merging += 1
         points = _next_points(points, weights, peaks[heights > level], max(gap, tol / 10), len(backbone))
 
+    if plan.upper - lower > allowance:
+        allowance = max(enough * plan.upper, floor)
     thin = thinned(solved[0], solved[2])
     for merging_rule in _MERGINGS:
         atoms = merged(family, solved[1], thin, *merging_rule)

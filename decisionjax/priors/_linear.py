@@ -1,5 +1,6 @@
 """Sets of priors given by linear constraints."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,8 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from decisionjax._arrays import Numbers, cast_floats, constant, dot, is_traced, matmul, namespace
+from decisionjax._arrays import Numbers, dot, is_traced, matmul, namespace
 from decisionjax._checks import require_axes, require_finite
+from decisionjax._float64 import in_float64
 from decisionjax._interior import Menu, Polytope, interior_point
 from decisionjax._labels import align, as_labels, is_pandas, read_by_state, read_priors
 from decisionjax._pytree import pytree, replace, static
@@ -77,15 +79,16 @@ class Linear(PriorSet):
         return tilted(lax.while_loop(unfinished, newton_step, start)[1])
 
 
-@jax.jit
-def _nearest(rows: Array) -> tuple[Array, Array]:
-    """A prior that misses `rows @ prior <= 0` least, and a bound on how little any can."""
-    rows = cast_floats(rows, jnp.float64)
-    rows = jnp.concatenate([rows, rows[:1]])  # A menu needs two choices.
+@functools.partial(jax.jit, static_argnums=1)
+def _nearest(rows: Array, both_ways: bool) -> tuple[Array, Array]:
+    """`rows @ prior` at a prior that misses least, and a bound on how little any can miss."""
+    dtype, rows = rows.dtype, rows.astype(jnp.float64)
+    sides = jnp.concatenate([rows, -rows if both_ways else rows])
     n_states = rows.shape[1]
-    game = Menu((1 - rows)[:, None], jnp.zeros((len(rows), 1)))
+    game = Menu((1 - sides)[:, None], jnp.zeros((len(sides), 1)))
     found = interior_point(game, jnp.zeros(n_states), Polytope.simplex(n_states), 1e-14)
-    return found.prior / found.prior.sum(), dot(found.plan[:, 0], rows).min()
+    levels, miss = dot(rows, found.prior / found.prior.sum()), dot(found.plan[:, 0], sides).min()
+    return levels.astype(dtype), miss.astype(dtype)
 
 
 def linear(matrix: Any, upper: Any = None, *, equal: Any = None) -> PriorSet:
@@ -112,12 +115,7 @@ def linear(matrix: Any, upper: Any = None, *, equal: Any = None) -> PriorSet:
     size = abs(rows).max(1, keepdims=True)
     only_rounding = size <= 4 * xp.finfo(rows.dtype).eps * abs(matrix).max(1, keepdims=True)
     rows = rows / xp.where(only_rounding, np.inf, size)
-    both_ways = constant(rows if equal is None else xp.concatenate([rows, -rows]))
-    dtype = rows.dtype
-    with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        nearest, miss = _nearest(both_ways)
-        levels = dot(jnp.asarray(constant(rows), jnp.float64), nearest).astype(dtype)
-        miss = miss.astype(dtype)
+    levels, miss = in_float64(functools.partial(_nearest, both_ways=equal is not None), rows)
     if is_traced(miss):
         valid &= miss <= _EMPTY_BEYOND
     elif np.asarray(miss) > _EMPTY_BEYOND:

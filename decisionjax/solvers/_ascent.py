@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
@@ -33,11 +34,12 @@ class Ascent:
     """Climb the Bayes risk with an optax optimiser, in memory proportional to the problem's.
 
     The optimiser's parameters are the prior's logits. It is fed the gradient in the
-    *probabilities*, so `optax.sgd` is exponentiated gradient. The rule is learnt alongside by
-    regret matching, and both are averaged: the best reply to the last prior is seldom minimax.
+    *probabilities*, so `optax.sgd` is exponentiated gradient. Priors and rules are averaged over
+    the run, since the best reply to the last prior is seldom minimax.
 
     Args:
-        optimizer: Any optax optimiser. The default, predictive regret matching, has no step size.
+        optimizer: Any optax optimiser; its updates shrink as the root of the step count. The
+            default, predictive regret matching, has no step size to tune.
     """
 
     optimizer: "optax.GradientTransformation | None" = None
@@ -87,9 +89,12 @@ def ascend(game: Game, optimizer: Any, max_steps: Any) -> Progress:
 
     game = game.opened()
     experiment, loss, priors = game.experiment, game.loss, game.priors
-    if optimizer is None:
-        # Regret matching knows only the whole simplex. Hedge can be projected into any set.
-        optimizer = optax.optimistic_gradient_descent(1.0) if priors.is_restricted else regret_matching()
+    # The defaults learn against a rule that learns too. Optimisers with momentum would spiral
+    # out of such a game, so a user's faces the best reply, with steps that shrink.
+    is_default = optimizer is None
+    if is_default:
+        # Regret matching knows only the whole simplex, but Hedge can be projected into any set.
+        optimizer = optax.sgd(1.0) if priors.is_restricted else regret_matching()
     optimizer = optax.with_extra_args_support(optimizer)
 
     def reply(prior: Array) -> Array:
@@ -101,27 +106,31 @@ def ascend(game: Game, optimizer: Any, max_steps: Any) -> Progress:
     # Gradients are in units of this first worst risk, so that step sizes suit any unit of loss.
     unit = divide(1, game.risks(plan[None]).max(), 1.0)
 
-    def objective(logits: Array) -> Array:
-        prior = jax.nn.softmax(logits)
-        return -unit * (prior * game.risks(lax.stop_gradient(reply(prior))[None])[0]).sum()
-
     def step(count: Array, players: _Players) -> _Players:
         logits, state, plan, regrets, mean_prior, mean_plan = players
         prior = jax.nn.softmax(logits)
-        if loss.smooth:
+        if loss.smooth or not is_default:
             plan = reply(prior)
         else:
             regrets, plan = _match_regrets(regrets, plan, -loss.costs(experiment, prior[None])[0])
-        gradient = -unit * game.risks(plan[None])[0]
-        # Only line searches use the value and its function.
-        extras = {"value": objective(logits), "grad": gradient, "value_fn": objective}
+        risks = game.risks(plan[None])[0]
+        # Centred, since optimisers that rescale each coordinate would see only the common part.
+        gradient = -unit * (risks - (prior * risks).sum())
+
+        def local_model(moved: Array) -> Array:
+            # Line searches stall on the Bayes risk's kinks, so they search this instead.
+            return (gradient * (moved - logits) + (moved - logits) ** 2 / 2).sum()
+
+        extras = {"value": local_model(logits), "grad": gradient, "value_fn": local_model}
         updates, state = optimizer.update(gradient, state, logits, **extras)
-        logits = jax.nn.log_softmax(logits + updates)
+        pace = 1 if is_default else (1 + count / 100) ** -0.5
+        moved = jnp.maximum(jax.nn.log_softmax(logits + pace * updates), math.log(_FAINTEST))
         if priors.is_restricted:
-            logits = jnp.log(priors.project(jnp.exp(logits) + _FAINTEST))
+            moved = jnp.log(priors.project(jnp.exp(moved)) + _FAINTEST)
+        new_prior = jax.nn.softmax(moved)
         share = 4 / (count + 4.0)  # Weighs step t as about t³.
-        mean_prior += share * (jax.nn.softmax(logits) - mean_prior)
-        return _Players(logits, state, plan, regrets, mean_prior, mean_plan + share * (plan - mean_plan))
+        means = mean_prior + share * (new_prior - mean_prior), mean_plan + share * (plan - mean_plan)
+        return _Players(moved, state, plan, regrets, *means)
 
     def certified(prior: Array, plan: Array) -> Candidate:
         reply = priors.worst(game.risks(plan[None])[0])

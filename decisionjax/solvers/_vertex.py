@@ -68,10 +68,12 @@ def _push(plan: Array, slack: Array, places: Array, game: Game, guide: Array) ->
 
 
 def may_randomise_needlessly(progress: Progress) -> Bool[Array, ""]:
-    """False if the plan randomises just enough to balance the states in the prior's support."""
+    """False if the plan is pure, or has a large lottery of just the size that the prior needs."""
     best = progress.best
     n_spare = (best.plan > 0).sum() - best.plan.shape[1]
-    return progress.converged & (n_spare > 0) & (n_spare != (best.prior > 0).sum() - 1)
+    # Small counts can match by coincidence, and are cheap to make sure of.
+    is_generic = (n_spare == (best.prior > 0).sum() - 1) & (n_spare > 24)
+    return progress.converged & (n_spare > 0) & ~is_generic
 
 
 @jax.jit
