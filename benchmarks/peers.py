@@ -26,6 +26,28 @@ def highs(programme, method):
     return result
 
 
+def two_action_programme(likelihood, loss, method):
+    """With two actions, one variable for each observation is enough."""
+    slopes = np.c_[likelihood * (loss[:, 1:] - loss[:, :1]), -np.ones(len(loss))]
+    cost = np.r_[np.zeros(likelihood.shape[1]), 1]
+    return highs({"c": cost, "A_ub": slopes, "b_ub": -loss[:, 0], "bounds": (0, 1)}, method)
+
+
+def absolute_programme(likelihood, target):
+    """Real estimates under absolute loss: the variables are estimates, errors and the value."""
+    n_states, n_observations = likelihood.shape
+    estimates, errors = sparse.kron(np.ones((n_states, 1)), sparse.eye(n_observations)), sparse.eye(likelihood.size)
+    risks = sparse.block_diag(list(likelihood[:, None]))
+    rows = [[estimates, -errors, None], [-estimates, -errors, None], [None, risks, -np.ones((n_states, 1))]]
+    targets = np.repeat(target, n_observations)
+    programme = {
+        "c": np.r_[np.zeros(n_observations + likelihood.size), 1],
+        "A_ub": sparse.block_array(rows),
+        "b_ub": np.r_[targets, -targets, np.zeros(n_states)],
+    }
+    return highs(programme, "highs")
+
+
 def conic_squared(likelihood, target, weight=1, offset=0):
     """The minimax value under squared loss, by cvxpy and Clarabel on the concave Bayes risk."""
     import cvxpy as cp

@@ -26,6 +26,36 @@ from decisionjax._sweep import sweep
 if TYPE_CHECKING:
     from decisionjax import mc, plot
 
+__all__ = [
+    "ConvergenceError",
+    "Decision",
+    "Decomposition",
+    "InformationValue",
+    "Problem",
+    "Rule",
+    "Solution",
+    "WorstCase",
+    "bayes_risk",
+    "bayes_rule",
+    "decide",
+    "decompose",
+    "experiments",
+    "information_value",
+    "losses",
+    "mc",
+    "minimax",
+    "minimax_action",
+    "minimax_continuous",
+    "plot",
+    "posterior",
+    "predictive",
+    "priors",
+    "risk",
+    "solvers",
+    "sweep",
+    "worst_case",
+]
+
 
 def __getattr__(name: str) -> Any:
     if name in ("mc", "plot"):

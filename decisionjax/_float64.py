@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from decisionjax._arrays import constant, is_traced
 
@@ -12,6 +13,8 @@ def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)` with x64 on and no derivatives. It should cast its own results."""
     arguments = jax.tree.map(constant, arguments)
     leaves, structure = jax.tree.flatten(arguments)
+    # A trace caches constants by identity, and would hand back one that it had rounded to float32.
+    leaves = [leaf.view() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
     traced = [place for place, leaf in enumerate(leaves) if is_traced(leaf)]
 
     def call(*values: Any) -> Any:

@@ -264,6 +264,7 @@ def interior_point(
         solve_border = _inverse(border, loop.ridge)
         products = ours * theirs
         gap, value = products.sum(), dot(base + x, risk)
+        miss = jnp.abs(residual).max()
         goal = jnp.maximum(precision * value, enough)
 
         def direction(target: Array) -> _Point:
@@ -276,7 +277,10 @@ def interior_point(
             wanted = row_residual - jnp.pad(target[slacks] / ours[slacks], (n_equalities, 0))
             free = solve(right[None])[0]
             change = solve_border((dot(rows, free) - wanted)[None])[0]
-            dx = free - dot(change, solved_rows)
+            if len(rows) == 1:
+                dx = free - change * solved_rows[0]
+            else:  # Dependent rows cancel, which does harm after the solve but not before it.
+                dx = solve((right - dot(change, rows))[None])[0]
             d_plan, d_rows = local.move(pushed - dot(local.factor, dx)), change[n_equalities:]
             d_bounds = dx if caps is None else jnp.concatenate([dx, cap_residual - dx])
             bounds = slice(states.start, capped.stop)
@@ -300,8 +304,11 @@ def interior_point(
             left = (ours + our_length * change.pairs.ours) * (theirs + their_length * change.pairs.theirs)
             centring = jnp.clip((left.sum() / gap) ** P("EX", 3), P("MC", 1e-8), 1)
             second_order = change.pairs.ours * change.pairs.theirs
-            trust = jnp.minimum(1, P("TR", 1e9) * our_length * their_length)
-            return jnp.maximum(centring * gap, goal / 4) * weights - products - trust * second_order, change
+            aim = jnp.maximum(centring * gap, goal / 4)
+            if isinstance(block, Means):
+                aim = jnp.maximum(aim, jnp.minimum(0.3 * miss, gap * P("UP", 1)))
+                second_order *= jnp.minimum(1, our_length * P("TR", 1)) ** 2 * (miss < 1 * gap)
+            return aim * weights - products - second_order, change
 
         _, change = lax.fori_loop(0, 2, predict_or_correct, (-products, loop.point))
         # Long steps are a sign of the end, where it is safe to go closer to the boundary.
@@ -313,11 +320,8 @@ def interior_point(
         )
         new_gap = (moved.pairs.ours * moved.pairs.theirs).sum()
         sound = jnp.isfinite(new_gap)
-        miss = jnp.abs(residual).max()
         done = (gap <= goal) & (miss <= jnp.maximum(goal, P("MS", 1e-11) * value))
         failed = ~sound & (loop.ridge > 1e-9)
-        if P("DBG", 0):
-            jax.debug.print("{} gap {:.2e} res {:.2e} a {:.3f} {:.3f} ridge {:.0e}", loop.steps, gap / value, jnp.abs(residual).max() / value, our_length, their_length, loop.ridge)
         return _Loop(
             jax.tree.map(functools.partial(jnp.where, sound & ~done), moved, loop.point),
             jnp.where(sound, loop.ridge, 30 * loop.ridge),  # The factorisation failed.

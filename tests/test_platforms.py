@@ -135,7 +135,7 @@ def test_four_devices():
             for function in (dj.bayes_risk, dj.bayes_rule):
                 assert "all-gather" not in jax.jit(function).lower(problem, spread).compile().as_text()
             with jax.set_mesh(rows.mesh):
-                oracles.close((np.asarray(slopes(problem, spread)) * priors).sum(1), expected)
+                oracles.close((slopes(problem, spread) * spread).sum(1), expected)
 
         for kind in (AxisType.Auto, AxisType.Explicit):
             rows = NamedSharding(jax.make_mesh((4,), ("rows",), axis_types=(kind,)), P("rows"))
