@@ -50,7 +50,7 @@ class Table(NamedTuple):
                 rows.append(["…"] * len(header))
                 continue
             index = np.unravel_index(i, self.shape)
-            row = [spell(labels[k]) for (_, labels), k in zip(self.axes, index)]
+            row = [spell(labels[int(k)]) for (_, labels), k in zip(self.axes, index)]
             rows.append(
                 row + ["…" if j is None else spell(self.columns[j][1][index]) for j in kept]
             )
@@ -83,7 +83,7 @@ class View(NamedTuple):
         widths = [max(map(len, column)) for column in zip(*rows)]
         n_axes = len(self.table.axes) if self.table else 0
         pads = [str.ljust if j < n_axes else str.rjust for j in range(len(widths))]
-        lines = ["  ".join(pad(*cell) for pad, *cell in zip(pads, row, widths)) for row in rows]
+        lines = ["  ".join(pad(x, n) for pad, x, n in zip(pads, row, widths)) for row in rows]
         return "\n".join([self.summary, *lines])
 
     def html(self) -> str:

@@ -59,7 +59,7 @@ def observation_axis(rule: Any, count: int) -> Axis:
         return "observation", rule.observation_labels
     if rule.reader is None:
         return "observation", range(count)
-    nodes = getattr(rule.reader, "nodes", None)
+    nodes = getattr(rule.reader, "nodes", ())
     return (
         ("reading", np.asarray(nodes).tolist())
         if np.shape(nodes) == (count,)
@@ -68,6 +68,7 @@ def observation_axis(rule: Any, count: int) -> Axis:
 
 
 def _rule(rule: Any) -> View:
+    columns: Sequence[tuple[Any, Any]]
     if rule.actions is None:
         mixture = np.asarray(rule.mixture)
         shape, summary = mixture.shape[:-1], "Rule: the probability of each action."
@@ -93,7 +94,8 @@ def _bounds(solution: Any) -> str:
         for end, rounding in ((lower, ROUND_FLOOR), (upper, ROUND_CEILING))
     )
     if not solution.converged:
-        return f"Not converged after {int(solution.steps):,} steps: the minimax value is between {low} and {high}."
+        steps = f"{int(solution.steps):,} steps"
+        return f"Not converged after {steps}: the minimax value is between {low} and {high}."
     return f"Minimax value {float(solution.value):.{digits}g}, between {low} and {high}."
 
 
@@ -109,7 +111,7 @@ def _support(solution: Any) -> str:
         point = ", ".join(f"{x:.4g}" for x in np.ravel(np.asarray(solution.atoms)[i]))
         return f"({point})" if solution.atoms.ndim > 1 else point
 
-    weights = [f"{prior[i]:.3g} on {name(i)}" for i in held[:10]] + [""] * (len(held) - 10)
+    weights = [f"{prior[i]:.3g} on {name(i)}" for i in held[:10].tolist()] + [""] * (len(held) - 10)
     if not weights:
         return f"The least-favorable prior is spread over {len(prior):,} states."
     return f"The least-favorable prior puts {_some(weights, 10)}."
@@ -119,7 +121,7 @@ def _randomising(rule: Any) -> str:
     if rule.actions is None:
         mixture = np.asarray(rule.mixture)
         is_used = mixture > NEGLIGIBLE
-        mixed = np.flatnonzero(is_used.sum(1) > 1)
+        mixed = np.flatnonzero(is_used.sum(1) > 1).tolist()
         actions = rule.action_labels or [f"action {a}" for a in range(mixture.shape[1])]
         kind, labels = observation_axis(rule, len(mixture))
         prefix = "" if rule.observation_labels else f"{kind} "

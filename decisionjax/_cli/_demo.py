@@ -24,9 +24,7 @@ def run() -> None:
     echo("\n2. The least-favorable prior, and the rule that is best against it")
     echo(dj.minimax(digits))
     if importlib.util.find_spec("genjax") is None:
-        echo(
-            '\n3. For the bento\'s decision, run pip install ".[genjax]" in the project (Python 3.12).'
-        )
+        echo('\n3. For the bento, run pip install ".[genjax]" in the project, on Python 3.12.')
     else:
         echo("\n3. Eat the bento or compost it? Expected losses from a GenJAX model of freshness")
         _bento()

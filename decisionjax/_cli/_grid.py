@@ -12,6 +12,8 @@ import duckdb
 import numpy as np
 
 _DIALECT = """header=false, quote='"', escape='"', comment='', null_padding=true, parallel=false"""
+# One comma between digits, in a cell that semicolons or tabs bound.
+_DECIMAL_COMMA = re.compile(r"(?m)(?<![^;\t\n])([^,;\t\n]*\d),(?=\d[^,;\t\n]*(?:[;\t]|$))")
 
 
 def _trimmed(cell: str) -> str:
@@ -41,7 +43,7 @@ class Grid:
             lines = list(itertools.islice(file, 2000))
         # The sniffer prefers whatever gives most columns, so it must not see decimal commas.
         sample = copy.with_name("sample.csv")
-        sample.write_text(re.sub(r"(?<=\d),(?=\d)", "", "".join(lines)), encoding="utf-8")
+        sample.write_text(_DECIMAL_COMMA.sub(r"\1", "".join(lines)), encoding="utf-8")
         sniff = f"SELECT Delimiter FROM sniff_csv(?, all_varchar=true, {_DIALECT})"
         sniffed = database.execute(sniff, [str(sample)]).fetchall()[0][0]
         self.separator = sniffed if any(sniffed in line for line in lines) else ","

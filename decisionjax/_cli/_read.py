@@ -42,7 +42,7 @@ def _locate(grid: Grid, path: Path) -> _Layout:
     start = np.argmax(grid.filled[rows, last:].any(1))
     titles, rows = rows[:start], rows[start:]
     columns = np.flatnonzero(grid.filled[rows].any(0))
-    first = grid.row(rows[0])
+    first = grid.row(int(rows[0]))
     wide = titles[grid.filled[titles].sum(1) > 1]
     if len(wide) and is_number[rows[0], columns[1:]].any():  # That title may be the real header.
         above = [cell for cell in grid.row(wide[0]) if cell]
@@ -68,7 +68,10 @@ def _numbers(
     if not (by_point | by_comma).all():
         where, text = first(~(by_point | by_comma))
         if text:
-            raise ValueError(f"{where}: {text!r} is not a finite number")
+            raise ValueError(
+                f"{where}: {text!r} is not a finite number; text belongs only in the header and "
+                "the first column"
+            )
         raise ValueError(f"{where}: the cell is empty; fill it in, or remove a row that is a note")
     has_points, has_commas = not by_comma.all(), not by_point.all()
     if has_points == has_commas:
@@ -143,6 +146,8 @@ def _read_by_state(path: Path) -> Table:
 
 def read_problem(likelihood: Path, loss: Path, *, normalize: bool, regret: bool = False) -> Problem:
     """The problem in two CSV files, with its states in the order of the likelihood's rows."""
+    import pandas as pd
+
     chances, costs = _read_by_state(likelihood), _read_by_state(loss)
     states, own = chances.rows or [], costs.rows or []
     try:
@@ -153,10 +158,8 @@ def read_problem(likelihood: Path, loss: Path, *, normalize: bool, regret: bool 
         raise ValueError(f"{loss} does not match {likelihood}: {error}{hint}") from None
     try:
         return Problem(
-            chances.values,
+            pd.DataFrame(chances.values, states, chances.columns),
             losses.regret(table) if regret else table,
-            states=states,
-            observations=chances.columns,
             actions=costs.columns,
             normalize=normalize,
         )

@@ -40,7 +40,9 @@ def _state(problem: Problem, index: Any) -> str:
     return plain(problem.states[index]) if problem.states else f"state {index}"
 
 
-def risk_path(problem: Problem, start: Any = None, end: Any = None, *, ax: Axes | None = None) -> Axes:
+def risk_path(
+    problem: Problem, start: Any = None, end: Any = None, *, ax: Axes | None = None
+) -> Axes:
     """The Bayes risk along the line from one prior to another, shaded by Bayes rule.
 
     With two states, the ends default to certainty of the first and of the second. There is no
@@ -53,7 +55,10 @@ def risk_path(problem: Problem, start: Any = None, end: Any = None, *, ax: Axes 
         raise TypeError("give the priors start and end, unless the problem has two states")
     start, end = (np.asarray(as_priors(x, problem.states, problem.n_states)) for x in (start, end))
     weights = np.asarray(priors.path(start, end, 1001))
-    along, name = np.linspace(0, 1, len(weights)), "share of the way from the first prior to the last"
+    along, name = (
+        np.linspace(0, 1, len(weights)),
+        "share of the way from the first prior to the last",
+    )
     if problem.n_states == 2 and start[1] != end[1]:
         along, name = weights[:, 1], f"prior probability of {_state(problem, 1)}"
     risks = np.asarray(bayes_risk(problem, weights))
@@ -82,6 +87,8 @@ def risk_triangle(problem: Problem, *, ax: Axes | None = None) -> Axes:
     weights = np.asarray(priors.grid(3, 120))
     x, y = (weights @ _CORNERS).T
     risks = np.asarray(bayes_risk(problem, weights))
+    # The top is often a plateau, on which a contour would trace rounding errors.
+    risks = np.minimum(risks, risks.max() - 1e-3 * np.ptp(risks))
     inside, pixels = _pixels(500)
     regions = _regions(problem, pixels)
     ax = axes(ax, (6.4, 4.2))
@@ -106,7 +113,7 @@ def risk_triangle(problem: Problem, *, ax: Axes | None = None) -> Axes:
     ax.add_patch(Polygon(_CORNERS, fill=False, color="black", zorder=3))
     for index, (corner, shift) in enumerate(zip(_CORNERS, (-10, -10, 10))):
         place: Any = {"xytext": (0, shift), "textcoords": "offset points", "va": "center"}
-        ax.annotate(_state(problem, index), corner, ha="center", **place)
+        ax.annotate(_state(problem, index), tuple(corner), ha="center", **place)
     ax.set(xlim=(-0.08, 1.08), ylim=(-0.08, 0.96), title="Bayes risk by prior")
     ax.set_axis_off()
     return ax

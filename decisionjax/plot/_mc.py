@@ -32,7 +32,9 @@ def expected_losses(
         losses, names = np.asarray(estimate.value)[:, None], ["best action"]
     else:
         losses = np.asarray(estimate.expected_losses)
-        names = [plain(x) for x in estimate.actions or (f"action {a}" for a in range(losses.shape[1]))]
+        names = [
+            plain(x) for x in estimate.actions or (f"action {a}" for a in range(losses.shape[1]))
+        ]
     errors = np.reshape(getattr(estimate, "standard_errors", 0 * losses), losses.shape)
     order = np.argsort(values)
     ax, entries = axes(ax), []
@@ -44,7 +46,9 @@ def expected_losses(
     for switch in switches:
         ax.axvspan(switch.low, switch.high, color="black", alpha=0.12, linewidth=0)
         mark = ax.axvline(switch.value, color="black", linestyle=":", linewidth=1)
-        entries.append((mark, f"{'switch' if switch.settled else 'unsettled'} at {switch.value:.3g}"))
+        entries.append(
+            (mark, f"{'switch' if switch.settled else 'unsettled'} at {switch.value:.3g}")
+        )
     ax.set(xlabel="value", ylabel="expected loss")
     legend(ax, entries)
     return ax

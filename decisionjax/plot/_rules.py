@@ -18,7 +18,9 @@ from decisionjax.plot._style import COLOURS, axes, label_ticks, legend, line, pl
 _MARKERS = "osD^vPX"
 
 
-def _draw_risk(ax: Axes, problem: Problem, rule: Any, points: Any, number: int) -> tuple[Any, Any, Any]:
+def _draw_risk(
+    ax: Axes, problem: Problem, rule: Any, points: Any, number: int
+) -> tuple[Any, Any, Any]:
     """One rule's risk by state. Returns the line, the states' positions and their risks."""
     risks = np.asarray(risk(problem, rule))
     if risks.ndim > 1:

@@ -32,7 +32,7 @@ def line(number: int) -> dict[str, Any]:
     return {"color": COLOURS[number % len(COLOURS)], "linestyle": dashes}
 
 
-def tint(number: int) -> np.ndarray:
+def tint(number: int) -> Any:
     """A pale colour, for a region."""
     return 0.55 + 0.45 * np.array(to_rgb(COLOURS[number % len(COLOURS)]))
 
