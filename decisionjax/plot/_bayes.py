@@ -111,9 +111,9 @@ def risk_triangle(problem: Problem, *, ax: Axes | None = None) -> Axes:
                 image[abs(numbers - np.roll(numbers, 1, axis)) > 0] = 1
     ax.imshow(image, extent=extent, origin="lower", zorder=1.5)
     ax.add_patch(Polygon(_CORNERS, fill=False, color="black", zorder=3))
-    for index, (corner, shift) in enumerate(zip(_CORNERS, (-10, -10, 10))):
+    for index, ((left, up), shift) in enumerate(zip(_CORNERS, (-10, -10, 10))):
         place: Any = {"xytext": (0, shift), "textcoords": "offset points", "va": "center"}
-        ax.annotate(_state(problem, index), tuple(corner), ha="center", **place)
+        ax.annotate(_state(problem, index), (left, up), ha="center", **place)
     ax.set(xlim=(-0.08, 1.08), ylim=(-0.08, 0.96), title="Bayes risk by prior")
     ax.set_axis_off()
     return ax
