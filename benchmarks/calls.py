@@ -60,7 +60,10 @@ def pairs(count, *shape):
         "worst_case": (lambda: dj.worst_case(problem, rules).value, lambda: risks(rules).max(1)),
         "predictive": (lambda: dj.predictive(problem, priors), lambda: priors @ likelihood),
         "posterior": (lambda: dj.posterior(problem, priors, seen), beliefs),
-        "decide": (lambda: dj.decide(problem, priors, seen).value, lambda: (beliefs() @ loss).min(1)),
+        "decide": (
+            lambda: dj.decide(problem, priors, seen).value,
+            lambda: (beliefs() @ loss).min(1),
+        ),
         "minimax_action": (lambda: dj.minimax_action(problem).value, lambda: loss.max(0).min()),
     }
 
@@ -72,7 +75,9 @@ def compare(sizes, title, names=None):
             if names is None or name in names:
                 ours, peer = timed(call, 0.3), timed(by_hand, 0.3)
                 np.testing.assert_allclose(ours.result, peer.result, 1e-9, 1e-14)
-                cell = f"{duration(ours.warm)} ({times(peer.warm / ours.warm)}), {duration(ours.cold)}"
+                cell = (
+                    f"{duration(ours.warm)} ({times(peer.warm / ours.warm)}), {duration(ours.cold)}"
+                )
                 columns.setdefault(name, {})[size] = cell
     note = "Each cell: warm time (how many times faster than NumPy), cold time."
     report(title, ["", *sizes], [[name, *cells.values()] for name, cells in columns.items()], note)
@@ -93,7 +98,9 @@ priors = jax.device_put(np.random.default_rng(0).dirichlet(np.ones(40), 300_000)
 start()
 jax.block_until_ready(jax.value_and_grad(lambda p: dj.bayes_risk(problem, p).sum())(priors))
 """
-IMPORT = "import jax, time; t = time.perf_counter(); import decisionjax; print(time.perf_counter() - t)"
+IMPORT = (
+    "import jax, time; t = time.perf_counter(); import decisionjax; print(time.perf_counter() - t)"
+)
 
 
 def command_line():
@@ -106,15 +113,25 @@ def command_line():
         for name, extra in commands.items():
             command = [sys.executable, "-m", "decisionjax", name, *tables, "--normalize", *extra]
             environment = os.environ | {"XDG_CACHE_HOME": folder}
-            runs = [once(lambda: subprocess.check_output(command, env=environment))[0] for _ in range(2)]
+            runs = [
+                once(lambda: subprocess.check_output(command, env=environment))[0] for _ in range(2)
+            ]
             size = ", a million priors" if extra else ""
-            yield [f"`decisionjax {name}`, digits{size}", "{}, then {}".format(*map(duration, runs)), ""]
+            yield [
+                f"`decisionjax {name}`, digits{size}",
+                "{}, then {}".format(*map(duration, runs)),
+                "",
+            ]
 
 
 def run():
     with jax.enable_x64(True):
         compare(SIZES, "Every function")
-        compare(LONG, "One prior, large problems", ["bayes_risk", "its gradient", "bayes_rule", "decide"])
+        compare(
+            LONG,
+            "One prior, large problems",
+            ["bayes_risk", "its gradient", "bayes_rule", "decide"],
+        )
     imports = min(float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(3))
     rows = [
         ["`import decisionjax`, after jax", duration(imports), ""],

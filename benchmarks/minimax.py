@@ -47,7 +47,9 @@ def many_small():
     solve = jax.jit(jax.vmap(lambda *both: dj.minimax(dj.Problem(*both))))
     ours = timed(lambda: solve(*stacked))
     programmes = [peers.rule_programme(*both) for both in tables]
-    trials = [timed(lambda: [peers.highs(p, how).fun for p in programmes]) for how in peers.HIGHS_METHODS]
+    trials = [
+        timed(lambda: [peers.highs(p, how).fun for p in programmes]) for how in peers.HIGHS_METHODS
+    ]
     np.testing.assert_allclose(ours.result.value, trials[0].result, 1e-6)
     return "1,000 random 10 × 20 × 5 under `vmap`", ours, "HiGHS loop", min(t.warm for t in trials)
 
@@ -88,7 +90,12 @@ def run():
     with jax.enable_x64(True):
         single_problems()
         rows = [
-            [name, duration(ours.warm), duration(ours.cold), f"{peer}: {versus(seconds, ours.warm)}"]
+            [
+                name,
+                duration(ours.warm),
+                duration(ours.cold),
+                f"{peer}: {versus(seconds, ours.warm)}",
+            ]
             for name, ours, peer, seconds in (many_small(), bounded_normal_mean())
         ]
     report("Batches and squared loss", ["problem", "warm", "cold", "peer"], rows)

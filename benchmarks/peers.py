@@ -36,9 +36,16 @@ def two_action_programme(likelihood, loss, method):
 def absolute_programme(likelihood, target):
     """Real estimates under absolute loss: the variables are estimates, errors and the value."""
     n_states, n_observations = likelihood.shape
-    estimates, errors = sparse.kron(np.ones((n_states, 1)), sparse.eye(n_observations)), sparse.eye(likelihood.size)
+    estimates, errors = (
+        sparse.kron(np.ones((n_states, 1)), sparse.eye(n_observations)),
+        sparse.eye(likelihood.size),
+    )
     risks = sparse.block_diag(list(likelihood[:, None]))
-    rows = [[estimates, -errors, None], [-estimates, -errors, None], [None, risks, -np.ones((n_states, 1))]]
+    rows = [
+        [estimates, -errors, None],
+        [-estimates, -errors, None],
+        [None, risks, -np.ones((n_states, 1))],
+    ]
     targets = np.repeat(target, n_observations)
     programme = {
         "c": np.r_[np.zeros(n_observations + likelihood.size), 1],

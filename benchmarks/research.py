@@ -91,7 +91,9 @@ def adaptation():
     def peer(theta, *weighting):
         return peers.conic_squared(quadrature(theta, theta[-1]), theta, *weighting)
 
-    return lambda: regret(our_value), {"Clarabel": lambda: regret(peer)} if installed("cvxpy") else {}
+    return lambda: regret(our_value), {"Clarabel": lambda: regret(peer)} if installed(
+        "cvxpy"
+    ) else {}
 
 
 def proportion(n, loss):
@@ -138,20 +140,26 @@ def grid_regret(n, grid, second):
 
 def two_arms(side):
     def solve(method, p):
-        joint = (binomial(50, p[:, 0])[:, :, None] * binomial(50, p[:, 1])[:, None]).reshape(len(p), -1)
+        joint = (binomial(50, p[:, 0])[:, :, None] * binomial(50, p[:, 1])[:, None]).reshape(
+            len(p), -1
+        )
         result = peers.two_action_programme(joint, p.max(1, keepdims=True) - p, method)
         return result.fun, result.x[:-1]
 
     def peer(method):
         risks = functools.partial(grid_regret, 50, np.linspace(0, 1, side))
-        return exchange(functools.partial(solve, method), risks, square(side), square(11).reshape(-1, 2))
+        return exchange(
+            functools.partial(solve, method), risks, square(side), square(11).reshape(-1, 2)
+        )
 
     def ours():
         if side == 51:
             return dj.minimax(trial(50, square(51).reshape(-1, 2))).value
         return dj.minimax_continuous(functools.partial(trial, 50), ([0, 0], [1, 1])).value
 
-    return ours, {f"{method}, exchange": functools.partial(peer, method) for method in peers.HIGHS_METHODS}
+    return ours, {
+        f"{method}, exchange": functools.partial(peer, method) for method in peers.HIGHS_METHODS
+    }
 
 
 def scoring(n=145):
@@ -190,16 +198,22 @@ def run():
                 seconds, value = once(solve)
                 error = abs(value / float(ours.result) - 1)
                 assert error < 1e-3, (name, rival)
-                results.append((error > ACCURACY, timed(solve).warm if seconds < 3 else seconds, error, rival))
+                results.append(
+                    (error > ACCURACY, timed(solve).warm if seconds < 3 else seconds, error, rival)
+                )
             cells = ["not run", "", ""]
             if results:  # The fastest that is accurate, or else the fastest.
                 _, seconds, error, rival = min(results)
                 cells = [rival, versus(seconds, ours.warm), f"{error:.0e}"]
             rows.append([name, duration(ours.warm), duration(ours.cold), *cells])
-    report("Research problems", ["problem", "warm", "cold", "best peer", "its time", "its error"], rows)
+    report(
+        "Research problems", ["problem", "warm", "cold", "best peer", "its time", "its error"], rows
+    )
     states = {
         "a 1001² grid": "square(1001).reshape(-1, 2)",
         "1001² distinct draws": "np.random.default_rng(0).random((1001**2, 2))",
     }
     rows = [[name, *in_fresh_process(SCORING.format(code))] for name, code in states.items()]
-    report("Scoring a rule for two arms of 145", ["states", "time with compiling", "peak memory"], rows)
+    report(
+        "Scoring a rule for two arms of 145", ["states", "time with compiling", "peak memory"], rows
+    )

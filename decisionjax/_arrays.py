@@ -1,11 +1,13 @@
 """Array primitives that stay right where XLA's defaults do not."""
 
+import functools
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int
 
 T = TypeVar("T")
@@ -15,7 +17,10 @@ Numbers = Any
 
 
 def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    for leaf in jax.tree_util.tree_leaves(trees):  # noqa: SIM110 (a generator is twice as slow)
+        if isinstance(leaf, Tracer):
+            return True
+    return False
 
 
 def namespace(*trees: Any) -> Any:
@@ -25,7 +30,8 @@ def namespace(*trees: Any) -> Any:
 
 def on_host(tree: T) -> T:
     """Concrete arrays as NumPy's, on which a few small operations compile nothing."""
-    return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    return tree if is_traced(leaves) else jax.tree.unflatten(structure, map(np.asarray, leaves))
 
 
 def constant(x: Numbers) -> Numbers:
@@ -83,11 +89,19 @@ def first_minimum(costs: Float[Array, "..."], axis: int = -1) -> Int[Array, "...
 
     Unlike `argmin`, it keeps ties under a change of unit, and takes float64 in a float32 trace.
     """
-    least = costs.min(axis, keepdims=True)
-    return first_true(costs <= least + tie_width(costs) * jnp.abs(least), axis)
+    if costs.shape[axis] > 16:
+        least = costs.min(axis, keepdims=True)
+        return first_true(costs <= least + tie_width(costs) * jnp.abs(least), axis)
+    # Unrolled, a short axis fuses into one loop.
+    options = [lax.index_in_dim(costs, i, axis, keepdims=False) for i in range(costs.shape[axis])]
+    least = functools.reduce(lax.min, options)
+    limit, first = least + tie_width(costs) * jnp.abs(least), jnp.zeros(least.shape, np.int32)
+    for index, option in reversed(list(enumerate(options))):
+        first = jnp.where(option <= limit, np.int32(index), first)
+    return first
 
 
-def divide(top: Array, bottom: Array, otherwise: Any = 0.0) -> Array:
+def divide(top: Any, bottom: Array, otherwise: Any = 0.0) -> Array:
     """`top / bottom` where `bottom` is positive, with finite derivatives where it is not."""
     positive = bottom > 0
     return jnp.where(positive, top / jnp.where(positive, bottom, 1), otherwise)

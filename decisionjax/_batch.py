@@ -96,7 +96,9 @@ class PriorKernel:
                 flat = jnp.ones((1, flat.shape[1]), flat.dtype) / flat.shape[1]
             valid = are_distributions(flat)
             results = spoil(kernel(parts, flat), valid & parts.valid), valid
-            return jax.tree.map(lambda y: y[: math.prod(batch)].reshape(batch + y.shape[1:]), results)
+            return jax.tree.map(
+                lambda y: y[: math.prod(batch)].reshape(batch + y.shape[1:]), results
+            )
 
         def run(parts: Parts, priors: Array, layout: Any) -> tuple[Any, Array]:
             spread: Any = on_one_device

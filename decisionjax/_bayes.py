@@ -34,8 +34,8 @@ class Decomposition(Displayed):
     action: Array
     posterior_risk: Float[Array, "... observation"]
     contribution: Float[Array, "... observation"]
-    observation_labels: Labels = static(None)
-    action_labels: Labels = static(None)
+    observation_labels: Labels = static(default=None, kw_only=True)
+    action_labels: Labels = static(default=None, kw_only=True)
 
 
 @pytree

@@ -11,17 +11,20 @@ from decisionjax._arrays import constant, is_traced
 
 def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)` with x64 on and no derivatives. It should cast its own results."""
-    arguments = jax.tree.map(constant, arguments)
+    if is_traced(arguments):
+        arguments = jax.tree.map(constant, arguments)
     leaves, structure = jax.tree.flatten(arguments)
     # A trace caches constants by identity, and would hand back one that it had rounded to float32.
     leaves = [leaf.view() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
-    traced = [place for place, leaf in enumerate(leaves) if is_traced(leaf)]
+    traced = [place for place, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
 
     def call(*values: Any) -> Any:
         # Concrete leaves are closed over, so they keep their float64.
         given = dict(zip(traced, values))
         with jax.enable_x64(True):
-            return function(*structure.unflatten([given.get(*pair) for pair in enumerate(leaves)]))
+            return function(
+                *jax.tree.unflatten(structure, [given.get(*pair) for pair in enumerate(leaves)])
+            )
 
     values = [leaves[place] for place in traced]
     return (_sealed(call) if traced else call)(*values)

@@ -39,14 +39,14 @@ def _zero(leaves: list[Array]) -> Array:
 
 
 @_zero.defjvp
-def _zero_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _zero_jvp(primals: Any, tangents: Any) -> tuple[Array, Any]:
     zero = _zero(*primals)
     return zero, sum((0 * tangent.sum()).astype(zero.dtype) for tangent in tangents[0])
 
 
 def dependence(tree: Any) -> Any:
     """A zero that is being differentiated whenever something in `tree` is."""
-    leaves = filter(is_traced, jax.tree.leaves(tree))
+    leaves = filter(is_traced, jax.tree.leaves(tree)) if is_traced(tree) else ()
     floating = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
     return _zero(floating) if floating else default_float().type(0)
 

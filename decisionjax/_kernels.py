@@ -1,5 +1,6 @@
 """Bayes risks, rules and decisions for flat batches of priors."""
 
+import functools
 from typing import Any
 
 import jax
@@ -101,11 +102,14 @@ def decisions(parts: Parts, priors: Array) -> tuple[Array, Array]:
     return map_rows(some_priors, priors, prior_tile(parts))
 
 
-def _envelope_choices(parts: Parts, priors: Array) -> Array:
-    """A Bayes rule, less the care for observations too unlikely to move a risk."""
-    experiment, loss = parts
-    unseen = experiment.gather(loss.relevance(priors)) <= 0
-    return _default_where(unseen, experiment, loss, loss.best(experiment, priors)[0])
+def _nudged(loss: Loss, priors: Array) -> Array:
+    """Weights whose Bayes rule suits the producing states where the prior rules an observation out.
+
+    The weight added is too faint to move a risk, and far cheaper than the care in `decisions`.
+    """
+    return (jnp.where(priors < 0, 0, priors) + float(jnp.finfo(priors.dtype).tiny) ** 0.6) * _unit(
+        loss
+    )
 
 
 @folds_vmap
@@ -117,12 +121,8 @@ def _values(parts: Parts, priors: Array) -> Array:
 @folds_vmap
 def _slopes(parts: Parts, priors: Array) -> Float[Array, "prior state"]:
     """The risk function of each prior's Bayes rule."""
-    parts = Parts(exponentiated(parts.experiment), parts.loss)
-
-    def some_priors(priors: Array) -> Array:
-        return parts.loss.risk(parts.experiment, _envelope_choices(parts, priors)) + parts.loss.floor
-
-    return map_rows(some_priors, priors, prior_tile(parts), differentiable=False)
+    experiment, loss = exponentiated(parts.experiment), parts.loss
+    return loss.bayes_slopes(experiment, priors, functools.partial(_nudged, loss)) + loss.floor
 
 
 @jax.custom_jvp
@@ -139,10 +139,11 @@ def _bayes_values_jvp(primals: tuple[Parts, Array], tangents: Any) -> tuple[Arra
 
     def average_risk(*moved: Array) -> Array:
         changes = dict(zip(moving, moved))
-        at = structure.unflatten([changes.get(i, leaf) for i, leaf in enumerate(leaves)])
+        at = jax.tree.unflatten(structure, [changes.get(i, leaf) for i, leaf in enumerate(leaves)])
 
         def some_priors(priors: Array) -> Array:
-            return (priors * at.loss.risk(at.experiment, _envelope_choices(parts, priors))).sum(1)
+            choices = parts.loss.best(parts.experiment, _nudged(parts.loss, priors))[0]
+            return (priors * at.loss.risk(at.experiment, choices)).sum(1)
 
         return map_rows(some_priors, priors, prior_tile(parts)) + dot(priors, floor_risk(at))
 

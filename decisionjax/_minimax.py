@@ -91,7 +91,12 @@ def minimax(
 
 
 def solve(
-    problem: Problem, priors: PriorSet, solver: Any, tol: Any, max_steps: Any, background: Any = None
+    problem: Problem,
+    priors: PriorSet,
+    solver: Any,
+    tol: Any,
+    max_steps: Any,
+    background: Any = None,
 ) -> Solution:
     """`minimax`, for checked arguments. `background` is that of `Game`."""
     dtype, loss = default_float(), problem.parts.loss
@@ -110,16 +115,19 @@ def solve(
         return report(game, roomy, progress, smallest, dtype)
 
     found = in_float64(solved, problem.parts, priors, tol, max_steps)
-    value = found.value
+    value, fixed = found.value, problem
     if is_traced(problem.parts):
         value = _envelope(value, problem.parts, found.prior, found.plan)
+        fixed = jax.tree.map(constant, problem)
     if is_traced(priors):
         value += frozen(jnp.zeros_like(value), dependence(priors), "the value in the set of priors")
     mixed, bayes_for = loss.n_actions is not None, found.guide if loss.smooth else None
-    rule = rule_for(jax.tree.map(constant, problem), found.held, mixed=mixed, prior=bayes_for)
+    rule = rule_for(fixed, found.held, mixed=mixed, prior=bayes_for)
     evidence = Evidence(found.prior, rule, found.lower, found.upper)
     depends = dependence((problem.parts, priors))
-    return Solution(value, found.converged, found.steps, evidence, found.trail, depends, states=problem.states)
+    return Solution(
+        value, found.converged, found.steps, evidence, found.trail, depends, states=problem.states
+    )
 
 
 @jax.custom_jvp

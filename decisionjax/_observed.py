@@ -34,7 +34,11 @@ def _batch_shape(priors: Any, reading: Any) -> tuple[int, ...]:
 
 
 def _after_observing(
-    summarise: Callable[[Loss, Array], Any], parts: Parts, priors: Array, reading: Any, is_index: bool
+    summarise: Callable[[Loss, Array], Any],
+    parts: Parts,
+    priors: Array,
+    reading: Any,
+    is_index: bool,
 ) -> tuple[Any, Array]:
     """`summarise(loss, posteriors)` over the broadcast batch, and which entries are sound."""
     parts, priors, reading = cast_floats((parts, priors, reading), default_float())

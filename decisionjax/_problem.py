@@ -61,11 +61,12 @@ class Problem:
         actions: Any = None,
         normalize: bool = False,
     ) -> None:
+        states = as_labels(states, "states")
         split, actions = _read_loss(loss, as_labels(actions, "actions"))
         experiment, observations = _read_likelihood(
-            likelihood, as_labels(observations, "observations"), normalize, split.n_states
+            likelihood, states, as_labels(observations, "observations"), normalize, split.n_states
         )
-        states = as_labels(states, "states") or experiment.states or split.states
+        states = states or experiment.states or split.states
         experiment = in_order(experiment, states, "likelihood")
         if split.states not in (None, states):
             split = split.reordered(matching(split.states or (), states, "loss"))
@@ -139,7 +140,7 @@ def _read_loss(loss: Any, actions: Labels) -> tuple[Loss, Labels]:
 
 
 def _read_likelihood(
-    likelihood: Any, observations: Labels, normalize: bool, n_states: int
+    likelihood: Any, named: Labels, observations: Labels, normalize: bool, n_states: int
 ) -> tuple[Experiment, Labels]:
     if likelihood is None:
         return no_data(n_states), observations
@@ -153,7 +154,8 @@ def _read_likelihood(
     require_axes(table, "likelihood", "state", "observation")
     _require_count(own or observations, table.shape[1], "observations")
     table = align(table, own, observations, "likelihood", 1)
-    experiment = from_probabilities(table, (states, observations or own), normalize)
+    rows = states or (named if named and len(named) == len(table) else None)
+    experiment = from_probabilities(table, (rows, observations or own), normalize)
     return replace(experiment, states=states), observations or own
 
 

@@ -8,10 +8,9 @@ import jax
 T = TypeVar("T")
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
     """A field that belongs to the tree's structure, and so must be hashable."""
-    inherited = default is not dataclasses.MISSING  # Lets subclasses add fields without defaults.
-    return dataclasses.field(default=default, kw_only=inherited, metadata={"static": True})
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))

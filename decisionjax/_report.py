@@ -22,9 +22,9 @@ class Report(NamedTuple):
     upper: Array
     prior: Array
     held: Array  # The rule's probabilities, or its real actions.
-    trail: Array
     converged: Array
     steps: Array
+    trail: Numbers
     plan: Numbers
     guide: Numbers
 
@@ -97,4 +97,5 @@ def report(game: Game, roomy: Game, progress: Progress, smallest: Numbers, dtype
         inputs = jax.tree.leaves((loss.floor, game.priors, game.tol))
         valid = jnp.isfinite(sum(leaf.sum() for leaf in inputs))
         public, converged = spoil(public, valid), converged & valid
-    return Report(*jax.device_put((*public, converged, steps)), plan, guide)
+    *public, trail = public
+    return Report._make((*jax.device_put((*public, converged, steps)), trail, plan, guide))

@@ -36,7 +36,7 @@ class WorstCase(Displayed):
 
     value: Float[Array, "..."]
     prior: Float[Array, "... state"]
-    states: Labels = static(None)
+    states: Labels = static(default=None, kw_only=True)
 
 
 @functools.partial(jax.jit, static_argnums=2)

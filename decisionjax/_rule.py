@@ -100,6 +100,7 @@ def _read_actions(actions: Any) -> tuple[Numbers, Labels, Labels]:
     if isinstance(actions, Mapping) or is_pandas(actions, "Series"):
         observations = tuple(actions.keys())
         actions = list(actions.values()) if isinstance(actions, Mapping) else actions.tolist()
+    array: Numbers
     if isinstance(actions, jax.Array):
         array = actions
     elif namespace(actions) is jnp:
@@ -130,7 +131,7 @@ def _act_between_nodes(posterior: Posterior, reading: Any) -> Array:
     return decide_at(parts, prior, reading, False)[0].action
 
 
-def rule_for(problem: Problem, held: Array, *, mixed: bool, prior: Numbers | None = None) -> Rule:
+def rule_for(problem: Problem, held: Array, *, mixed: bool, prior: Numbers = None) -> Rule:
     """A computed rule with its problem's labels. `prior` is one that it is a Bayes rule for."""
     experiment = problem.parts.experiment
     extends = prior is not None and experiment.is_continuous
@@ -164,7 +165,7 @@ def as_rule_array(problem: Problem, rule: Any) -> tuple[Numbers, bool]:
         observations = problem.observations or range(n_observations)
         held = align(held, rule.observation_labels, observations, "rule", -1 - len(tail))
     if mixed:
-        held = align(held, rule.action_labels, problem.actions or range(tail[0]), "rule", -1)
+        held = align(held, rule.action_labels, problem.actions or range(n_actions or 0), "rule", -1)
     if held.shape[-1 - len(tail) :] != (n_observations, *tail):
         wanted = ", ".join(map(str, (n_observations, *tail)))
         kind = "probabilities" if mixed else "actions"

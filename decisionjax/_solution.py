@@ -44,7 +44,7 @@ class Solution(Displayed):
     # A zero that carries the problem's tangents, so that asking for another derivative raises.
     depends: Any
     atoms: Float[Array, "atom ..."] | None = None
-    states: Labels = static(None)
+    states: Labels = static(default=None, kw_only=True)
 
     def _get(self, name: str) -> Any:
         return frozen(getattr(self.evidence, name), self.depends, f"a minimax solution's {name}")

@@ -27,7 +27,7 @@ def sweep(problem: Problem, priors: Any, *, out: Any = None, progress: bool = Tr
         out: An array or memory map with one entry for each prior, to fill and return.
         progress: Show a bar once the run has taken two seconds.
     """
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     parts = placed(problem)
     if is_traced(parts) or isinstance(priors, jax.core.Tracer):
@@ -55,7 +55,9 @@ def sweep(problem: Problem, priors: Any, *, out: Any = None, progress: bool = Tr
     return np.concatenate(pieces) if out is None else out
 
 
-def _as_blocks(problem: Problem, priors: Any) -> tuple[Iterable[np.ndarray], tuple[int, ...] | None]:
+def _as_blocks(
+    problem: Problem, priors: Any
+) -> tuple[Iterable[np.ndarray], tuple[int, ...] | None]:
     """Blocks `[prior, state]`, and the shape of the result if it is known beforehand."""
 
     def read(block: Any) -> np.ndarray:
@@ -130,7 +132,9 @@ def _stream(problem: Problem, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarr
     for number, (chunk, count) in enumerate(_rechunk(blocks, size, problem.n_states)):
         turn = number % len(devices)
         # Dispatch is asynchronous: the next chunk is read and sent while this one is computed.
-        results = bayes_risk_kernel.compiled(copies[turn], jax.device_put(chunk, devices[turn]), None)
+        results = bayes_risk_kernel.compiled(
+            copies[turn], jax.device_put(chunk, devices[turn]), None
+        )
         pending.append((number * size, chunk, count, results))
         if len(pending) >= 2 * len(devices):
             yield finish()

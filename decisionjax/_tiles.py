@@ -52,7 +52,7 @@ def map_rows(
     def take(start: Any) -> Any:
         return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, tile), rows)
 
-    def fill(results: Any, start: Array) -> tuple[Any, None]:
+    def fill(results: Any, start: Any) -> tuple[Any, None]:
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
         return jax.tree.map(write, results, traced(take(start))), None
 

@@ -58,7 +58,15 @@ def domination(likelihood, loss, probabilities):
     return own.mean() - rival.mean() if (rival <= own + 1e-14).all() else 0.0
 
 
-DEGENERATE_SHAPES = [(2, 1, 2), (3, 4, 3), (6, 8, 4), (12, 5, 7), (4, 30, 5), (40, 3, 2), (9, 20, 9)]
+DEGENERATE_SHAPES = [
+    (2, 1, 2),
+    (3, 4, 3),
+    (6, 8, 4),
+    (12, 5, 7),
+    (4, 30, 5),
+    (40, 3, 2),
+    (9, 20, 9),
+]
 
 
 def degenerate_problem(seed, shapes=DEGENERATE_SHAPES):

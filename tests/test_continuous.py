@@ -15,27 +15,37 @@ def bounded_mean(theta):
 def test_bounded_normal_mean(dtype):
     solution = dj.minimax_continuous(bounded_mean, (-4, 4))
     assert solution.value.dtype == solution.atoms.dtype == dtype
-    assert float(solution.value) == pytest.approx(0.81508876, abs=1e-6 if dtype is np.float32 else 1e-8)
+    assert float(solution.value) == pytest.approx(
+        0.81508876, abs=1e-6 if dtype is np.float32 else 1e-8
+    )
     np.testing.assert_allclose(solution.atoms, [-4, -2.1264, -0.5985, 0.5985, 2.1264, 4], atol=2e-3)
     np.testing.assert_allclose(2 * solution.prior[3:], [0.3670, 0.3994, 0.2336], atol=1e-3)
     assert float(solution.rule(12.0)) == pytest.approx(4, abs=1e-5)
     x, theta = np.linspace(-13, 13, 2601), np.linspace(-4, 4, 1777)[:, None]
-    risks = (stats.norm.pdf(x, theta) * (np.asarray(solution.rule(x), float) - theta) ** 2).sum(1) / 100
+    risks = (stats.norm.pdf(x, theta) * (np.asarray(solution.rule(x), float) - theta) ** 2).sum(
+        1
+    ) / 100
     assert risks.max() <= solution.upper + (1e-6 if dtype is np.float32 else 1e-11)
 
 
 @pytest.mark.slow
 def test_a_flat_risk_gets_few_atoms(x64):
     n = 10
-    solution = dj.minimax_continuous(lambda p: dj.Problem(experiments.binomial(n, p), losses.squared(p)), (0, 1))
-    np.testing.assert_allclose(solution.rule.actions, (np.arange(n + 1) + n**0.5 / 2) / (n + n**0.5), 1e-5)
+    solution = dj.minimax_continuous(
+        lambda p: dj.Problem(experiments.binomial(n, p), losses.squared(p)), (0, 1)
+    )
+    np.testing.assert_allclose(
+        solution.rule.actions, (np.arange(n + 1) + n**0.5 / 2) / (n + n**0.5), 1e-5
+    )
     assert len(solution.atoms) <= n + 3
 
 
 @pytest.mark.slow
 def test_three_dimensions(x64):
     def three_arms(p):
-        return dj.Problem(experiments.product(*(experiments.binomial(3, q) for q in p.T)), losses.regret(-p))
+        return dj.Problem(
+            experiments.product(*(experiments.binomial(3, q) for q in p.T)), losses.regret(-p)
+        )
 
     solution = dj.minimax_continuous(three_arms, ([0, 0, 0], [1, 1, 1]))
     assert solution.atoms.shape == (3, 3)

@@ -31,7 +31,9 @@ def test_examples_run(page, tmp_path):
     if "genjax" in script and importlib.util.find_spec("genjax") is None:
         pytest.skip("needs GenJAX")
     (tmp_path / "page.py").write_text(script)
-    result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
 
 

@@ -18,7 +18,11 @@ SIMPLEX = np.stack([P / 2, P / 2, 1 - P], 1)
 COUNTS = np.asarray(experiments.multinomial(4, SIMPLEX).outcomes)
 
 FAMILIES = {
-    "binomial": (lambda p: experiments.binomial(9, p), P, stats.binom.pmf(np.arange(10), 9, P[:, None])),
+    "binomial": (
+        lambda p: experiments.binomial(9, p),
+        P,
+        stats.binom.pmf(np.arange(10), 9, P[:, None]),
+    ),
     "multinomial": (
         lambda p: experiments.multinomial(4, p),
         SIMPLEX,
@@ -56,7 +60,9 @@ def test_tables(dtype, name):
         lambda t: experiments.binomial(5, t * P),
         lambda t: experiments.poisson(12 * t * P, max_count=6),
         lambda t: experiments.normal(P, t, edges=EDGES),
-        lambda t: experiments.product(experiments.normal(t * P, nodes=90), experiments.binomial(2, t * P)),
+        lambda t: experiments.product(
+            experiments.normal(t * P, nodes=90), experiments.binomial(2, t * P)
+        ),
     ],
     ids=["binomial", "poisson", "binned", "product"],
 )
@@ -100,9 +106,14 @@ def test_unbinned_readings_apply_at_any_real_number(dtype):
     close(dj.bayes_rule(problem, [0.5, 0.5])(x), np.tanh(x))
     solution = dj.minimax(problem)
     close(solution.rule(x), np.tanh(x), slack=100)
-    assert float(solution.value) == pytest.approx(0.449599509, abs=2e-7 if dtype is np.float32 else 1e-9)
+    assert float(solution.value) == pytest.approx(
+        0.449599509, abs=2e-7 if dtype is np.float32 else 1e-9
+    )
     unequal = dj.Problem(experiments.normal([0, 1], [1, 2]), BENTO)
-    close(dj.posterior(unequal, [0.5, 0.5], 0.3), special.softmax(stats.norm.logpdf(0.3, [0, 1], [1, 2])))
+    close(
+        dj.posterior(unequal, [0.5, 0.5], 0.3),
+        special.softmax(stats.norm.logpdf(0.3, [0, 1], [1, 2])),
+    )
 
 
 def test_a_jumping_rule_has_the_documented_error(x64):
@@ -113,7 +124,9 @@ def test_a_jumping_rule_has_the_documented_error(x64):
 
 def test_binned_readings_fall_in_their_bin():
     problem = dj.Problem(experiments.normal([0, 1], edges=[0, 1]), dj.losses.zero_one(2))
-    assert (dj.posterior(problem, [0.5, 0.5], 0.7) == dj.posterior(problem, [0.5, 0.5], index=1)).all()
+    assert (
+        dj.posterior(problem, [0.5, 0.5], 0.7) == dj.posterior(problem, [0.5, 0.5], index=1)
+    ).all()
     assert dj.bayes_rule(problem, [0.6, 0.4])([-9, 0.99, 1]).tolist() == [0, 0, 1]
 
 
@@ -139,14 +152,19 @@ def test_products_match_their_tables(x64, on_grid):
     close(dj.risk(problem, rule), oracles.risk(table, -p, rule))
     real = dj.Problem(joint, dj.losses.squared(p))
     close(dj.bayes_risk(real, priors), oracles.squared_bayes_risk(table, p, priors))
-    close(dj.posterior(problem, priors[0], (1, 2, 0)), priors[0] * table[:, 12] / (priors[0] @ table[:, 12]))
+    close(
+        dj.posterior(problem, priors[0], (1, 2, 0)),
+        priors[0] * table[:, 12] / (priors[0] @ table[:, 12]),
+    )
     assert not oracles.faults(table, -p, dj.minimax(problem), 1e-8)
 
 
 def test_value_of_a_trial_over_simulation_draws(x64):
     p = np.random.default_rng(0).beta([8, 9], [12, 11], (10_000, 2))
     benefit = 20_000 * p - [0, 900]
-    trial = experiments.product(experiments.binomial(60, p[:, 0]), experiments.binomial(60, p[:, 1]))
+    trial = experiments.product(
+        experiments.binomial(60, p[:, 0]), experiments.binomial(60, p[:, 1])
+    )
     problem = dj.Problem(trial, dj.losses.from_utility(benefit))
     worth = dj.information_value(problem, np.full(10_000, 1e-4))
     arms = stats.binom.pmf(np.arange(61), 60, p.T[..., None])

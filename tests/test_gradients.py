@@ -105,7 +105,9 @@ def test_minimax_derivatives_in_float32():
         solution = sniff(accuracy)
         return solution.value, solution.prior
 
-    slopes, priors = jax.jit(jax.vmap(jax.grad(value_and_prior, has_aux=True)))(jnp.array([0.7, 0.8]))
+    slopes, priors = jax.jit(jax.vmap(jax.grad(value_and_prior, has_aux=True)))(
+        jnp.array([0.7, 0.8])
+    )
     close(slopes, [-1, -1])
     assert priors.shape == (2, 2)
     close(jax.grad(jax.jit(lambda a: sniff(a).value))(0.8), -1)

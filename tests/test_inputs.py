@@ -103,10 +103,12 @@ def test_bad_traced_problems_give_nan():
         problem = dj.Problem(likelihood, loss)
         solution = dj.minimax(problem)
         values = dj.bayes_risk(problem, [0.5, 0.5]), dj.minimax_action(problem).value
-        return jnp.stack([*values, solution.value, solution.upper, solution.prior[0]]), solution.converged
+        return jnp.stack(
+            [*values, solution.value, solution.upper, solution.prior[0]]
+        ), solution.converged
 
     likelihoods = np.stack([BINARY, BINARY.T * [1, 2], BINARY, BINARY * np.nan])
-    losses = np.stack([BENTO, BENTO, BENTO + [0, np.inf], BENTO])
+    losses = np.stack([BENTO, BENTO, BENTO + np.array([0, np.inf]), BENTO])
     values, converged = jax.jit(jax.vmap(results))(likelihoods, losses)
     assert np.isfinite(values[0]).all() and np.isnan(values[1:]).all()
     assert converged.tolist() == [True, False, False, False]
@@ -140,7 +142,13 @@ def test_rules_are_matched_by_label():
     frame = pd.DataFrame({"compost": [1.0, 0], "eat": [0, 1.0]}, ["off", "fine"])
     turned = dj.Problem(LIKELIHOOD, LOSS, observations=["off", "fine"], actions=["compost", "eat"])
     named = {"off": "compost", "fine": "eat"}
-    for rule in (named, pd.Series(named), frame, ["eat", "compost"], dj.bayes_rule(turned, [0.9, 0.1])):
+    for rule in (
+        named,
+        pd.Series(named),
+        frame,
+        ["eat", "compost"],
+        dj.bayes_rule(turned, [0.9, 0.1]),
+    ):
         close(dj.risk(LABELLED, rule), expected)
 
 

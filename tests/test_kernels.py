@@ -37,7 +37,10 @@ def test_structured_losses(dtype, count):
 
     close(values(dj.losses.zero_one(23)), oracles.bayes_risk(likelihood, 1 - np.eye(23), priors))
     table = oracles.pinball_table(target, 0.8, weight, offset)
-    close(values(dj.losses.pinball(target, 0.8, weight, offset)), oracles.bayes_risk(likelihood, table, priors))
+    close(
+        values(dj.losses.pinball(target, 0.8, weight, offset)),
+        oracles.bayes_risk(likelihood, table, priors),
+    )
     for each in (target, columns[:, 3:]):
         expected = oracles.squared_bayes_risk(likelihood, each, priors, weight, offset)
         close(values(dj.losses.squared(each, weight, offset)), expected)
@@ -85,7 +88,9 @@ def test_constants_under_a_callers_jit(dtype):
     @jax.jit
     def blind(loss, priors):
         problem = dj.Problem(jnp.full((20, 25), 0.04), loss)
-        return dj.bayes_risk(problem, priors), jax.grad(lambda p: dj.bayes_risk(problem, p).sum())(priors)
+        return dj.bayes_risk(problem, priors), jax.grad(lambda p: dj.bayes_risk(problem, p).sum())(
+            priors
+        )
 
     values, slopes = blind(loss[:20], likelihood)
     close(values, (likelihood @ loss[:20]).min(1))

@@ -6,10 +6,10 @@ import numpy as np
 import optax
 import oracles
 import pytest
-from benchmarks import problems
 from oracles import BENTO, BINARY, close, faults, random_problem
 
 import decisionjax as dj
+from benchmarks import problems
 from decisionjax.solvers import Ascent, Newton
 
 TOL = {np.float32: 1e-6, np.float64: 1e-8}
@@ -64,7 +64,10 @@ def check_degenerate(seeds, dtype, shapes=oracles.DEGENERATE_SHAPES):
         likelihood, loss = oracles.degenerate_problem(seed, shapes)
         solution = dj.minimax(dj.Problem(likelihood, loss), throw=False)
         found = faults(likelihood, loss, solution, TOL[dtype])
-        if dtype is np.float64 and oracles.domination(likelihood, loss, solution.rule.probabilities) > 1e-4:
+        if (
+            dtype is np.float64
+            and oracles.domination(likelihood, loss, solution.rule.probabilities) > 1e-4
+        ):
             found.append("dominated")
         if found:
             failures[seed] = found
@@ -91,7 +94,9 @@ def test_large_degenerate_problems(x64, shape):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", problems.STANDARD)
-@pytest.mark.parametrize(("solver", "tol"), [(None, 1e-8), (Newton(), 1e-8), (Ascent(), 1e-4)], ids=str)
+@pytest.mark.parametrize(
+    ("solver", "tol"), [(None, 1e-8), (Newton(), 1e-8), (Ascent(), 1e-4)], ids=str
+)
 def test_benchmark_problems(x64, name, solver, tol):
     likelihood, loss = problems.STANDARD[name]()
     solution = dj.minimax(dj.Problem(likelihood, loss), solver=solver, tol=tol)
@@ -132,10 +137,14 @@ def test_history(x64):
     solution = dj.minimax(dj.Problem(*oracles.digits()))
     steps, gaps = solution.history
     assert (np.diff(steps) >= 0).all() and steps[-1] == solution.steps and len(steps) > 5
-    assert gaps[0] > 1e-2 and gaps[-1] == pytest.approx(float(solution.upper - solution.lower), abs=1e-14)
+    assert gaps[0] > 1e-2 and gaps[-1] == pytest.approx(
+        float(solution.upper - solution.lower), abs=1e-14
+    )
 
 
-@pytest.mark.parametrize(("solver", "tol"), [(None, 1e-8), (Ascent(), 1e-4)], ids=["default", "ascent"])
+@pytest.mark.parametrize(
+    ("solver", "tol"), [(None, 1e-8), (Ascent(), 1e-4)], ids=["default", "ascent"]
+)
 def test_every_kind_of_loss(x64, solver, tol):
     likelihood, columns = random_problem(5, 7, 6, 5)
     target, weight, offset = columns[:, 0], columns[:, 1] * (np.arange(7) > 0), columns[:, 2] / 50
@@ -148,11 +157,19 @@ def test_every_kind_of_loss(x64, solver, tol):
 
     for loss, table in (
         (dj.losses.zero_one(7), 1 - np.eye(7)),
-        (dj.losses.pinball(target, 0.3, weight, offset), oracles.pinball_table(target, 0.3, weight, offset)),
+        (
+            dj.losses.pinball(target, 0.3, weight, offset),
+            oracles.pinball_table(target, 0.3, weight, offset),
+        ),
     ):
-        assert float(solve(loss).value) == pytest.approx(oracles.minimax_value(likelihood, table), tol)
+        assert float(solve(loss).value) == pytest.approx(
+            oracles.minimax_value(likelihood, table), tol
+        )
     solution = solve(dj.losses.squared(columns[:, 3:], weight, offset))
-    close(solution.lower, oracles.squared_bayes_risk(likelihood, columns[:, 3:], solution.prior, weight, offset))
+    close(
+        solution.lower,
+        oracles.squared_bayes_risk(likelihood, columns[:, 3:], solution.prior, weight, offset),
+    )
     assert solution.rule.actions.shape == (6, 2) and solution.rule.probabilities is None
 
 
@@ -168,7 +185,9 @@ def test_degenerate_problems_with_real_actions(x64, kind):
     for seed in range(1500):
         likelihood, table = oracles.degenerate_problem(seed)
         target, weight = table[:, 0], abs(table[:, 1]) if seed % 3 else 1
-        solution = dj.minimax(dj.Problem(likelihood, getattr(dj.losses, kind)(target, weight)), throw=False)
+        solution = dj.minimax(
+            dj.Problem(likelihood, getattr(dj.losses, kind)(target, weight)), throw=False
+        )
         errors = abs(target[:, None] - np.asarray(solution.rule.actions))
         worst = (weight * (likelihood * errors ** (1 + (kind == "squared"))).sum(1)).max()
         assert solution.converged and solution.upper >= worst * (1 - 1e-12), seed

@@ -38,7 +38,9 @@ def every_kernel(problem, priors):
     rule = dj.bayes_rule(problem, priors[0])
     return (
         dj.bayes_risk(problem, priors),
-        jax.grad(lambda *both: dj.bayes_risk(*both).sum(), (0, 1), allow_int=True)(problem, priors)[1],
+        jax.grad(lambda *both: dj.bayes_risk(*both).sum(), (0, 1), allow_int=True)(problem, priors)[
+            1
+        ],
         dj.decompose(problem, priors),
         dj.information_value(problem, priors),
         dj.predictive(problem, priors),
@@ -53,7 +55,9 @@ def every_kernel(problem, priors):
 
 def assert_lowers_at_full_precision(function, *arguments):
     for platform in ("cuda", "tpu"):
-        module = jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
+        module = jax.export.export(jax.jit(function), platforms=[platform])(
+            *arguments
+        ).mlir_module()
         products = re.findall(r"stablehlo\.dot_general.*", module)
         assert products and all("HIGHEST, HIGHEST" in line for line in products)
 
@@ -80,7 +84,10 @@ def test_experiments_and_working_sets_lower_for_accelerators(accelerator_strateg
 @pytest.mark.slow
 def test_accelerator_strategies_give_the_same_answers(accelerator_strategies):
     for loss in (COLUMNS, COLUMNS[:, :2]):
-        close(dj.bayes_risk(dj.Problem(LIKELIHOOD, loss), PRIORS), oracles.bayes_risk(LIKELIHOOD, loss, PRIORS))
+        close(
+            dj.bayes_risk(dj.Problem(LIKELIHOOD, loss), PRIORS),
+            oracles.bayes_risk(LIKELIHOOD, loss, PRIORS),
+        )
 
 
 def start(script, *arguments):
@@ -133,7 +140,8 @@ def test_four_devices():
                 oracles.close(values, expected)
                 assert values.sharding.is_equivalent_to(rows, 1)
             for function in (dj.bayes_risk, dj.bayes_rule):
-                assert "all-gather" not in jax.jit(function).lower(problem, spread).compile().as_text()
+                program = jax.jit(function).lower(problem, spread).compile().as_text()
+                assert "all-gather" not in program
             with jax.set_mesh(rows.mesh):
                 oracles.close((slopes(problem, spread) * spread).sum(1), expected)
 

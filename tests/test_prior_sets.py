@@ -24,7 +24,11 @@ SETS = {
     "contaminated": (lambda: dj.priors.contaminated(BASE, 0.2), -EYE, -0.8 * BASE),
     "uncontaminated": (lambda: dj.priors.contaminated(BASE, 0), -EYE, -BASE),
     "moments below": (lambda: dj.priors.linear(MOMENTS, [0.3, 0.12]), MOMENTS, [0.3, 0.12]),
-    "opposite rows": (lambda: dj.priors.linear([VALUES, -VALUES], [0.3, -0.3]), [VALUES, -VALUES], [0.3, -0.3]),
+    "opposite rows": (
+        lambda: dj.priors.linear([VALUES, -VALUES], [0.3, -0.3]),
+        [VALUES, -VALUES],
+        [0.3, -0.3],
+    ),
     "moments": (
         lambda: dj.priors.linear(MOMENTS, equal=[0.3, 0.15]),
         np.r_[MOMENTS, -MOMENTS],
@@ -58,7 +62,8 @@ def check(name, seed, solver, tol):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n in ("box", "moments") else pytest.mark.slow) for n in SETS]
+    "name",
+    [pytest.param(n, marks=[] if n in ("box", "moments") else pytest.mark.slow) for n in SETS],
 )
 def test_against_highs(x64, name):
     for seed in range(20):
@@ -115,10 +120,15 @@ def test_empty_sets_are_refused(make):
     "make",
     [
         lambda most: dj.priors.box(0, most * np.array([9, 1])),
-        pytest.param(lambda most: dj.priors.linear(np.eye(2), most * np.array([9, 1])), marks=pytest.mark.slow),
+        pytest.param(
+            lambda most: dj.priors.linear(np.eye(2), most * np.array([9, 1])),
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["box", "linear"],
 )
 def test_traced_sets(make):
-    values = jax.jit(jax.vmap(lambda most: dj.minimax(dj.Problem(None, BENTO), priors=make(most)).value))
+    values = jax.jit(
+        jax.vmap(lambda most: dj.minimax(dj.Problem(None, BENTO), priors=make(most)).value)
+    )
     np.testing.assert_allclose(values(np.array([0.11, 0.5, 0.05])), [1.1, 2.5, np.nan], 1e-6)

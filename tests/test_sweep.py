@@ -19,7 +19,9 @@ def test_arrays_and_blocks_of_any_sizes(dtype):
     assert isinstance(values, np.ndarray) and values.dtype == dtype
     close(values, EXPECTED)
     close(dj.sweep(PROBLEM, iter(np.split(PRIORS, [0, 1, 70_000, 70_003]))), EXPECTED)
-    close(dj.sweep(PROBLEM, PRIORS[:6].reshape(3, 2, 64).swapaxes(0, 1)), EXPECTED[:6].reshape(3, 2).T)
+    close(
+        dj.sweep(PROBLEM, PRIORS[:6].reshape(3, 2, 64).swapaxes(0, 1)), EXPECTED[:6].reshape(3, 2).T
+    )
     close(dj.sweep(PROBLEM, pd.DataFrame(PRIORS[:6]).iloc[:, ::-1]), EXPECTED[:6])
     assert dj.sweep(PROBLEM, []).shape == (0,)
 

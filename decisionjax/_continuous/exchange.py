@@ -10,7 +10,6 @@ import numpy as np
 from decisionjax._arrays import default_float
 from decisionjax._continuous.atoms import Atoms, centres_of_mass, leaders, merged, thinned
 from decisionjax._continuous.family import Family, lattice
-from decisionjax._interior import P
 from decisionjax._minimax import as_tol, default_tol, solve
 from decisionjax._problem import Problem
 from decisionjax._pytree import replace
@@ -30,7 +29,7 @@ _MERGINGS = ((1e-2, 1e-3), (1e-2, 1e-5), (2e-3, 1e-4), (2e-3, 0), (2e-4, 0), (1e
 
 
 class _Plan(NamedTuple):
-    rule: Rule
+    rule: Any
     upper: float
 
 
@@ -67,12 +66,12 @@ def minimax_continuous(
             upper = family.peaks(rule, atoms.points, upper, tol * upper / 100)[1][0]
     terms = len(atoms.points) + family.scan.n_observations
     lower, upper, middle = outward(atoms.bayes_risk, upper, family.smallest, terms, dtype)
-    evidence = Evidence(atoms.weights.astype(dtype), rule, lower, upper)
-    value, steps = np.where(converged, middle, np.nan).astype(dtype), np.int32(trail[-1][0])
-    points = family.points(atoms.points).astype(dtype)
-    trail_array = np.array(trail, dtype).T
-    solution = Solution(value, np.bool_(converged), steps, evidence, trail_array, dtype.type(0), points)
-    solution = jax.device_put(solution)
+    value = np.where(converged, middle, np.nan).astype(dtype)
+    weights, points = atoms.weights.astype(dtype), family.points(atoms.points).astype(dtype)
+    fields: Any = value, np.bool_(converged), np.int32(trail[-1][0])
+    evidence = Evidence._make((weights, rule, lower, upper))
+    fields += evidence, np.array(trail, dtype).T, dtype.type(0), points
+    solution = Solution(*jax.device_put(fields))
     if throw:
         require_converged(solution, tol, "loosen tol")
     return solution
@@ -88,16 +87,18 @@ def _blend(first: Rule, second: Rule, share: float) -> Rule:
     return replace(first, **{field: old + share * (new - old)})
 
 
-def _exchange(family: Family, tol: float, enough: float) -> tuple[Atoms, _Plan, bool, list[tuple[int, float]]]:
+def _exchange(
+    family: Family, tol: float, enough: float
+) -> tuple[Atoms, _Plan, bool, list[tuple[int, float]]]:
     backbone = lattice(_BACKBONE[family.dimension], family.dimension)
     points = _filled(backbone, 128 if family.dimension == 1 else 256)
     floor = 16 * np.finfo(float).eps * float(family.scan.parts.loss.largest_excess().max())
-    plan, lower, steps, trail, merging, gap = None, -np.inf, 0, [], 0, 1.0
+    plan, lower, steps, trail, merging, gap = _Plan(None, np.inf), -np.inf, 0, [], 0, 1.0
     for _ in range(_MAX_ROUNDS):
         problem = family.at(points)
         # Solved only as finely as the gap calls for, the rule stays clear of the extremes that
         # do worst between the points.
-        inner_tol = np.float64(np.clip(gap / P("IG", 300), min(tol, 1e-8) / (100 if merging else 10), P("IM", 1e-5)))
+        inner_tol = np.float64(np.clip(gap / 300, min(tol, 1e-8) / (100 if merging else 10), 1e-5))
         background = (np.arange(len(points)) < len(backbone)) / len(backbone)
         found = solve(problem, PriorSet(), Combined(), inner_tol, None, background)
         weights, level = np.asarray(found.prior), float(found.lower)
@@ -105,14 +106,16 @@ def _exchange(family: Family, tol: float, enough: float) -> tuple[Atoms, _Plan, 
             lower, solved = level, (problem, points, weights)
         heaviest = np.argsort(-weights, kind="stable")[: (weights > 1e-4 * weights.max()).sum()]
         starts = points[heaviest][np.unique(leaders(points[heaviest], 1 / family.per_axis))]
-        search = functools.partial(family.peaks, starts=starts[:128], level=level, resolution=max(tol * level / 1e3, floor))
+        search = functools.partial(
+            family.peaks, starts=starts[:128], level=level, resolution=max(tol * level / 1e3, floor)
+        )
         peaks, heights = search(found.rule)
-        if plan is None or heights[0] < plan.upper:
+        if heights[0] < plan.upper:
             plan = _Plan(found.rule, float(heights[0]))
-        elif found.rule.posterior is None and P("MIX", 1):
+        elif found.rule.posterior is None:
             # Risk is convex in the rule. A step towards the new one, short enough to tame its
             # worst peak, often beats both, and shows where the good rules are weak.
-            share = 0.5 * ((plan.upper - level) / (heights[0] - level + floor)) ** P("SH", .5)
+            share = 0.5 * ((plan.upper - level) / (heights[0] - level + floor)) ** 0.5
             between = _blend(plan.rule, found.rule, share)
             more_peaks, more_heights = search(between)
             if more_heights[0] < plan.upper:
@@ -122,16 +125,20 @@ def _exchange(family: Family, tol: float, enough: float) -> tuple[Atoms, _Plan, 
         trail.append((steps, plan.upper - lower))
         gap = (plan.upper - lower) / (plan.upper or 1)
         allowance = max(tol * plan.upper, floor)
-        import os
-        if os.environ.get("DBG3"): print(len(points), int(found.steps), bool(found.converged), level, "%.1e" % (heights[0] / level - 1), len(heaviest), len(starts), (heights > level).sum(), flush=True)
         if plan.upper - lower <= allowance:
             thin = thinned(solved[0], solved[2])
             atoms = merged(family, solved[1], thin, *_MERGINGS[0])
             is_finest = heights[0] - level <= allowance / 50
-            if plan.upper - atoms.bayes_risk <= allowance or merging == _MERGING_ROUNDS or is_finest:
+            if (
+                plan.upper - atoms.bayes_risk <= allowance
+                or merging == _MERGING_ROUNDS
+                or is_finest
+            ):
                 break
             merging += 1
-        points = _next_points(points, weights, peaks[heights > level], max(gap, tol / 10), len(backbone))
+        points = _next_points(
+            points, weights, peaks[heights > level], max(gap, tol / 10), len(backbone)
+        )
 
     if plan.upper - lower > allowance:
         allowance = max(enough * plan.upper, floor)
@@ -156,12 +163,14 @@ def _next_points(
     """The fixed points, the support, the peaks and a cloud round each atom; then the newest."""
     dimension = points.shape[1]
     support = points[weights > 1e-4 * weights.max()]
-    atoms, masses = centres_of_mass(points, weights, _MERGINGS[0][0] if dimension == 1 else 5e-2, 1e-4)
+    atoms, masses = centres_of_mass(
+        points, weights, _MERGINGS[0][0] if dimension == 1 else 5e-2, 1e-4
+    )
     # Weights on a cloud can stand for an atom anywhere inside it. An atom's distance from its
     # best place goes as the root of the gap, and mostly shows in its distance from a peak.
     offsets = 2 * lattice(3, dimension) - 1
     offsets = offsets[np.isin(np.abs(offsets).sum(1), (0, 1, dimension))]
-    radii = np.sqrt(gap) * np.array([P("R1", 0.2), P("R2", 0.05), P("R3", 0.012)])
+    radii = np.sqrt(gap) * np.array([0.2, 0.05, 0.012])
     clouds = atoms[np.argsort(-masses), None, None] + radii[:, None, None] * offsets
     reach = np.abs(peaks[:, None] - support).max(2).min(1)
     peaks = peaks[np.unique(leaders(peaks, np.maximum(reach / 8, 1e-12)))][:96]

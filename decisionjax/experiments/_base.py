@@ -23,7 +23,7 @@ class Experiment:
     `shape`, `outcomes` and `np.asarray(experiment)` are public; the rest serves the kernels.
     """
 
-    states: Labels = static(None)
+    states: Labels = static(default=None, kw_only=True)
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -99,6 +99,7 @@ def normal(mean: Any, sd: Any = 1, *, edges: Any = None, nodes: Any = None) -> E
     valid &= require((sd > 0) & (sd < np.inf), sd, "sd", "it must be positive", [states])
     if edges is not None and nodes is not None:
         raise TypeError("give edges= for a binned reading or nodes= for an unbinned one, not both")
+    build: Any
     if edges is None:
         build, (points, spaced) = _unbinned, _nodes(mean, sd, nodes)
     else:
@@ -116,7 +117,9 @@ def _increasing(values: Any, name: str) -> tuple[Numbers, Any]:
     points = as_numbers(values, name)
     require_axes(points, name, "point")
     rising = namespace(points).diff(points, prepend=-np.inf) > 0
-    return points, require_finite(points, name) & require(rising, points, name, "they must increase")
+    return points, require_finite(points, name) & require(
+        rising, points, name, "they must increase"
+    )
 
 
 def _nodes(mean: Numbers, sd: Numbers, nodes: Any) -> tuple[Numbers, Any]:

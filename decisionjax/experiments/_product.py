@@ -80,7 +80,9 @@ class Product(Experiment):
         if grid := self._grid():
             bases, cell = grid
             sizes = [base.shape[0] for base in bases]
-            sums = _along_axes([b.gather for b in bases], sizes, pooled(flat, cell, math.prod(sizes)))
+            sums = _along_axes(
+                [b.gather for b in bases], sizes, pooled(flat, cell, math.prod(sizes))
+            )
             return sums.reshape(*batch, n_observations)
 
         @jax.checkpoint
@@ -152,7 +154,9 @@ def _outer(tables: Sequence[Numbers]) -> Numbers:
     return functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), tables)
 
 
-def _along_axes(maps: Sequence[Callable[[Array], Array]], sizes: Sequence[int], flat: Array) -> Array:
+def _along_axes(
+    maps: Sequence[Callable[[Array], Array]], sizes: Sequence[int], flat: Array
+) -> Array:
     """Apply one linear map along each axis of a batch of flattened grids."""
     grid = flat.reshape(len(flat), *sizes)
     for apply in reversed(maps):

@@ -8,7 +8,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from decisionjax._arrays import Numbers, constant, divide, dot, matmul, namespace, spoil
+from decisionjax._arrays import (
+    Numbers,
+    constant,
+    default_float,
+    divide,
+    dot,
+    matmul,
+    namespace,
+    spoil,
+)
 from decisionjax._checks import (
     Axes,
     require,
@@ -27,7 +36,7 @@ from decisionjax.experiments._base import Experiment
 class Tabular(Experiment):
     """An experiment whose `rows()` is cheap enough to multiply by."""
 
-    observations: Labels = static(None)
+    observations: Labels = static(default=None, kw_only=True)
 
     def gather(self, weights: Array) -> Array:
         return _times(weights, self.rows())
@@ -245,7 +254,9 @@ def from_probabilities(table: Numbers, axes: Axes, normalize: bool) -> Tabular:
     valid = require_non_negative(table, "likelihood", axes, room=1e-15)
     totals = table.sum(1)
     if normalize:
-        valid &= require(totals > 0, totals, "likelihood's row sum", "it must be positive", axes[:1])
+        valid &= require(
+            totals > 0, totals, "likelihood's row sum", "it must be positive", axes[:1]
+        )
         table = table / totals[:, None]
     else:
         mend = "pass normalize=True for counts or rounded rows"
@@ -254,7 +265,7 @@ def from_probabilities(table: Numbers, axes: Axes, normalize: bool) -> Tabular:
         valid &= require_unit_sums(totals, table.shape[1], "likelihood", axes[:1], mend)
     if xp is np and table.min() < _FLOAT32_SAFE:
         table = np.maximum(table, 0)
-        if np.any((table > 0) & (table < _FLOAT32_SAFE)):
+        if default_float() == np.float32 and np.any((table > 0) & (table < _FLOAT32_SAFE)):
             return logged(safe_log(table))
     return Dense(spoil(table, valid))
 
@@ -272,10 +283,14 @@ def from_log(log_likelihood: Any, *, normalize: bool = False) -> Experiment:
     name = "log_likelihood"
     table, states, observations = read_table(log_likelihood, name)
     require_axes(table, name, "state", "observation")
-    valid = require(table < np.inf, table, name, "it must be finite or -inf", (states, observations))
+    valid = require(
+        table < np.inf, table, name, "it must be finite or -inf", (states, observations)
+    )
     sums = log_sums(table)
     if normalize:
-        valid &= require(sums > -np.inf, sums, f"{name}'s row", "some entry must be finite", [states])
+        valid &= require(
+            sums > -np.inf, sums, f"{name}'s row", "some entry must be finite", [states]
+        )
         table = table - sums[:, None]
     else:
         totals = namespace(sums).exp(sums.clip(max=80))

@@ -28,7 +28,7 @@ class Loss:
 
     # NaN marks a problem that was built from bad traced input.
     floor: Float[Numbers, " state"]
-    states: Labels = static(None)
+    states: Labels = static(default=None, kw_only=True)
 
     # Whether the best action moves smoothly with the prior, so that no rule needs to randomise.
     smooth: ClassVar[bool] = False
@@ -92,6 +92,17 @@ class Loss:
         """The Bayes risk less the floor. This is the hot path, and is never differentiated."""
         tile = tile_size(self.width(experiment))
         return map_rows(self._exact_excess(experiment), priors, tile, differentiable=False)
+
+    def bayes_slopes(
+        self, experiment: Experiment, priors: Array, nudge: Callable[[Array], Array]
+    ) -> Float[Array, "prior state"]:
+        """The expected excess, in each state, of the Bayes rule for `nudge(priors)`."""
+
+        def some_priors(priors: Array) -> Array:
+            return self.risk(experiment, self.best(experiment, nudge(priors))[0])
+
+        tile = tile_size(self.width(experiment))
+        return map_rows(some_priors, priors, tile, differentiable=False)
 
     def _exact_excess(self, experiment: Experiment) -> Callable[[Array], Array]:
         return lambda priors: self.best(experiment, priors)[1].sum(1)

@@ -110,7 +110,10 @@ class Pinball(Estimation):
             def cross_gap(carry: tuple[Array, Array], state: Any) -> tuple[Any, None]:
                 prior, row, gap = state
                 below = carry[0] + prior[:, None] * row
-                return (below, carry[1] + gap * jnp.minimum(below - q * below, goal - q * below)), None
+                return (
+                    below,
+                    carry[1] + gap * jnp.minimum(below - q * below, goal - q * below),
+                ), None
 
             start = (jnp.zeros_like(goal),) * 2
             (_, total), _ = lax.scan(cross_gap, start, (ranked_priors.T, masses, gaps), unroll=8)

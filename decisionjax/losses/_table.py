@@ -1,6 +1,7 @@
 """A loss given as a table."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -69,22 +70,51 @@ class Table(Loss):
         chosen = choices[:, None] == indices(self.n_actions)[:, None]
         return self.mixed_risk(experiment, chosen.astype(self.table.dtype))
 
-    def bayes_excess(self, experiment: Experiment, priors: Array) -> Array:
-        n_states, n_observations = experiment.shape
-        terms = n_states * n_observations * self.n_actions
+    def _weighted(
+        self, experiment: Experiment, priors: Array
+    ) -> Float[Array, "action state observation"] | None:
+        """Loss × likelihood, if it is small and there are priors enough to repay forming it."""
+        terms = math.prod(experiment.shape) * self.n_actions
         if not isinstance(experiment, Tabular) or len(priors) < 256 or terms > 2**23:
+            return None
+        return self.table.T[:, :, None] * experiment.rows()
+
+    def bayes_slopes(self, experiment: Experiment, priors: Array, nudge: Any) -> Array:
+        weighted = self._weighted(experiment, priors)
+        if weighted is None or self.n_actions > 8 or not on_cpu():
+            return super().bayes_slopes(experiment, priors, nudge)
+        if weighted.size <= _UNROLLED_TERMS:
+            return _unrolled_slopes(weighted, nudge(priors))
+        tables = [opaque(table) for table in weighted]
+        flipped = [opaque(table.T) for table in weighted]
+
+        def kernel(some: Array) -> Array:
+            weights = nudge(some)
+            if self.n_actions == 2:  # One product tells which is smaller.
+                first = dot(weights, tables[1] - tables[0]) >= 0
+                masks = [first, ~first]
+            else:
+                masks = _first_least([dot(weights, table) for table in tables])
+            risks = [dot(mask.astype(some.dtype), own) for mask, own in zip(masks, flipped)]
+            return functools.reduce(lax.add, risks)
+
+        return map_rows(kernel, priors, tile_size(self.width(experiment)), differentiable=False)
+
+    def bayes_excess(self, experiment: Experiment, priors: Array) -> Array:
+        weighted = self._weighted(experiment, priors)
+        if weighted is None:
             return super().bayes_excess(experiment, priors)
-        # weighted[action, state, observation]
-        weighted = self.table.T[:, :, None] * experiment.rows()
-        if terms <= _UNROLLED_TERMS:
-            return _unrolled(weighted, priors)
+        if weighted.size <= _UNROLLED_TERMS:
+            least = [functools.reduce(lax.min, costs) for costs in _unrolled(weighted, priors)]
+            return functools.reduce(lax.add, least)
+        n_states, n_observations = experiment.shape
         width = self.n_actions * n_observations + n_states
         if on_cpu() and self.n_actions <= _FUSED_ACTIONS:
             tile = tile_size(width, fused=True)
             if 2 <= self.n_actions <= 4 and n_states >= 32:
                 return self._by_shortcut(_by_difference(weighted), tile, experiment, priors)
             return map_rows(_by_action(weighted), priors, tile, differentiable=False)
-        folded = opaque(experiment.folded(self.table.T))
+        folded = opaque(lax.collapse(weighted.swapaxes(0, 1), 1, 3))
 
         def wide(some: Array) -> Array:
             return dot(some, folded).reshape(len(some), self.n_actions, -1).min(1).sum(1)
@@ -92,18 +122,39 @@ class Table(Loss):
         return map_rows(wide, priors, tile_size(width), differentiable=False)
 
 
-def _unrolled(weighted: Array, priors: Array) -> Array:
+def _unrolled(weighted: Array, priors: Array) -> list[list[Array]]:
+    """Costs by observation and action, as arithmetic on columns that fuses into one loop."""
     n_actions, n_states, n_observations = weighted.shape
     columns = [priors[:, s] for s in range(n_states)]
 
     def cost(a: int, o: int) -> Array:
         return functools.reduce(lax.add, [weighted[a, s, o] * p for s, p in enumerate(columns)])
 
-    least = [
-        functools.reduce(lax.min, [cost(a, o) for a in range(n_actions)])
-        for o in range(n_observations)
-    ]
-    return functools.reduce(lax.add, least)
+    return [[cost(a, o) for a in range(n_actions)] for o in range(n_observations)]
+
+
+def _first_least(costs: list[Array]) -> list[Array]:
+    """For each action, where it is the first with the least cost."""
+    least, masks = functools.reduce(lax.min, costs), []
+    undecided: Any = True
+    for cost in costs:
+        masks.append(undecided & (cost <= least))
+        undecided &= cost > least
+    return masks
+
+
+def _unrolled_slopes(weighted: Array, priors: Array) -> Array:
+    masks = [_first_least(costs) for costs in _unrolled(weighted, priors)]
+
+    def slope(s: int) -> Array:
+        picks = [
+            jnp.where(mask, weighted[a, s, o], 0)
+            for o, own in enumerate(masks)
+            for a, mask in enumerate(own)
+        ]
+        return functools.reduce(lax.add, picks)
+
+    return jnp.stack([slope(s) for s in range(weighted.shape[1])], 1)
 
 
 def _by_action(weighted: Array, ceiling: float | None = None) -> Callable[[Array], Array]:

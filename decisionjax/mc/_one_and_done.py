@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from decisionjax._arrays import is_traced, spoil
 from decisionjax._checks import as_numbers, require, require_non_negative
+from decisionjax._display import Displayed
 from decisionjax._pytree import pytree
 from decisionjax.mc._decide import count, prepare, raise_fault
 from decisionjax.mc._engine import Fault, Loss
@@ -19,7 +20,7 @@ from decisionjax.mc._table import Table
 
 
 @pytree
-class OneAndDone:
+class OneAndDone(Displayed):
     """How well the majority of k samples does. The last axis is k = 1, 2, ...
 
     Attributes:

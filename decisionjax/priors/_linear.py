@@ -39,7 +39,9 @@ class Linear(PriorSet):
         rows = jnp.concatenate([jnp.ones((1, n_states)), self.rows])
         # An interior-point method needs an interior, however thin.
         limits = jnp.full(len(rows), 0.0 if self.equalities else 1e-12).at[0].set(1)
-        return Polytope(jnp.zeros(n_states), None, rows, limits, 0 if self.equalities else len(rows) - 1)
+        return Polytope(
+            jnp.zeros(n_states), None, rows, limits, 0 if self.equalities else len(rows) - 1
+        )
 
     def worst(self, risk: Array) -> Worst:
         least, spread = risk.min(), risk.max() - risk.min()

@@ -39,7 +39,7 @@ class Worst(NamedTuple):
 class PriorSet:
     """A convex set of priors for nature to choose from. This base class allows them all."""
 
-    states: Labels = static(None)
+    states: Labels = static(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(a set of priors)"
@@ -125,17 +125,23 @@ class Box(PriorSet):
 
 def box(lower: Any, upper: Any) -> PriorSet:
     """The priors with `lower <= prior <= upper`. Each bound is per state, or one number."""
-    if np.ndim(lower) == np.ndim(upper) == 0 and not any(hasattr(x, "keys") for x in (lower, upper)):
+    if np.ndim(lower) == np.ndim(upper) == 0 and not any(
+        hasattr(x, "keys") for x in (lower, upper)
+    ):
         return Box(as_numbers(lower, "lower"), as_numbers(upper, "upper"))  # Checked once fitted.
     (lower, upper), states = read_together(lower=lower, upper=upper)
     require_axes(lower, "lower", "state")
     require_axes(upper, "upper", "state")
     xp, empty = namespace(lower, upper), "or the set is empty"
     valid = require_non_negative(lower, "lower", [states])
-    valid &= require(upper >= lower, upper, "upper", f"it must be at least lower, {empty}", [states])
+    valid &= require(
+        upper >= lower, upper, "upper", f"it must be at least lower, {empty}", [states]
+    )
     upper = xp.minimum(upper, 1)
     least, most = lower.sum(), upper.sum()
-    valid &= require(least <= 1 + _BOUND_ROOM, least, "sum(lower)", f"it must be at most 1, {empty}")
+    valid &= require(
+        least <= 1 + _BOUND_ROOM, least, "sum(lower)", f"it must be at most 1, {empty}"
+    )
     valid &= require(most >= 1 - _BOUND_ROOM, most, "sum(upper)", f"it must be at least 1, {empty}")
     bounds = lower / xp.maximum(least, 1), upper / xp.minimum(most, 1)
     return Box(*spoil(bounds, valid), states=states)

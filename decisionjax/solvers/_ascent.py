@@ -49,7 +49,9 @@ class Ascent:
     def __post_init__(self) -> None:
         if self.optimizer is not None and not hasattr(self.optimizer, "update"):
             got = self.optimizer
-            raise TypeError(f"optimizer must be an optax optimiser such as optax.adam(0.1): {got!r}")
+            raise TypeError(
+                f"optimizer must be an optax optimiser such as optax.adam(0.1): {got!r}"
+            )
 
     def solve(self, game: Game, max_steps: Any) -> Progress:
         return ascend(game, self.optimizer, 200_000 if max_steps is None else max_steps)
@@ -129,14 +131,17 @@ def ascend(game: Game, optimizer: Any, max_steps: Any) -> Progress:
             moved = jnp.log(priors.project(jnp.exp(moved)) + _FAINTEST)
         new_prior = jax.nn.softmax(moved)
         share = 4 / (count + 4.0)  # Weighs step t as about t³.
-        means = mean_prior + share * (new_prior - mean_prior), mean_plan + share * (plan - mean_plan)
+        means = (
+            mean_prior + share * (new_prior - mean_prior),
+            mean_plan + share * (plan - mean_plan),
+        )
         return _Players(moved, state, plan, regrets, *means)
 
     def certified(prior: Array, plan: Array) -> Candidate:
         reply = priors.worst(game.risks(plan[None])[0])
         upper = jnp.where(jnp.isfinite(plan.sum()), reply.bound, jnp.inf)
         lower = game.lowers(prior[None])[0]
-        return Candidate(prior, lower, plan, upper, reply.slack, prior, *jnp.zeros(2, bool))
+        return Candidate(prior, lower, plan, upper, reply.slack, prior, *jnp.zeros(3, bool))
 
     def burst(state: tuple[Progress, _Players]) -> tuple[Progress, _Players]:
         progress, players = state
@@ -147,8 +152,13 @@ def ascend(game: Game, optimizer: Any, max_steps: Any) -> Progress:
         def consider(progress: Progress, pair: tuple[Array, Array]) -> tuple[Progress, None]:
             return improved(game, progress, certified(priors.project(pair[0]), pair[1])), None
 
-        latest = jax.nn.softmax(players.logits), reply(players.mean_prior) if loss.smooth else players.plan
-        pairs = jax.tree.map(lambda *both: jnp.stack(both), (players.mean_prior, players.mean_plan), latest)
+        latest = (
+            jax.nn.softmax(players.logits),
+            reply(players.mean_prior) if loss.smooth else players.plan,
+        )
+        pairs = jax.tree.map(
+            lambda *both: jnp.stack(both), (players.mean_prior, players.mean_plan), latest
+        )
         progress = lax.scan(consider, progress._replace(steps=until), pairs)[0]
         gap = progress.best.upper - progress.best.lower
         return recorded(progress, until[None], gap[None]), players

@@ -2,28 +2,41 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, ClassVar
 
 from decisionjax._arrays import namespace, on_host
-from decisionjax._interior import P
 from decisionjax.solvers._ascent import Ascent, ascend
 from decisionjax.solvers._game import Game, Progress, when
-from decisionjax.solvers._newton import MAX_FACTOR_ENTRIES, Newton, Size, carefully, refine
+from decisionjax.solvers._newton import (
+    MAX_FACTOR_ENTRIES,
+    UNLIMITED_STEPS,
+    Newton,
+    carefully,
+    refine,
+)
+from decisionjax.solvers._working_set import Size
 
 # Below this much work a step, solving the whole problem takes less time than compiling the rest.
-_SMALL_WORK = P("SW", 6e7)
+_SMALL_WORK = 6e7
 # Above this much, ascent gets a real chance to meet a loose tolerance alone.
-_LARGE_WORK = 1e10
+_LARGE_WORK = 1e11
 
 
 def _sizes(game: Game) -> list[Size]:
     """Working sets to try in turn, ending with the largest that fits."""
     whole, n_observations = Size.whole(game), game.experiment.shape[1]
-    states = whole.states if game.priors.is_restricted else P("S0", 256)
-    choices = whole.choices if game.loss.smooth else P("K0", 3) + -(-4 * min(states, whole.states) // n_observations)
-    sizes = []
+    # Smooth losses have wide supports, and a set of priors may need every state.
+    states = whole.states if game.priors.is_restricted else 256 if game.loss.smooth else 128
+    # A vertex randomises about once for each state, so few observations each need many choices.
+    per_observation = math.ceil(4 * min(2 * states, whole.states) / n_observations)
+    choices = whole.choices if game.loss.smooth else 3 + per_observation
+    sizes: list[Size] = []
     while True:
-        size = Size(int(states) if 2 * states < whole.states else whole.states, int(choices) if 2 * choices <= whole.choices else whole.choices)
+        size = Size(
+            states if 2 * states < whole.states else whole.states,
+            choices if 2 * choices <= whole.choices else whole.choices,
+        )
         if 3 * size.work(n_observations) > whole.work(n_observations):
             size = whole
         if size.entries(n_observations) > MAX_FACTOR_ENTRIES:
@@ -32,6 +45,15 @@ def _sizes(game: Game) -> list[Size]:
         if size == whole:
             return sizes
         states, choices = 3 * states, 3 * choices
+
+
+def _warm_up(game: Game, first: Size) -> int:
+    """Ascent steps worth about one round of Newton, which a poor working set would waste."""
+    whole, n_observations = Size.whole(game), game.experiment.shape[1]
+    if whole.work(n_observations) > _LARGE_WORK and whole.states < n_observations * whole.choices:
+        return 1500
+    step_work = 2 * whole.states * n_observations * (whole.choices + 30)
+    return min(max(16 * first.work(n_observations) // step_work, 80), 200)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +67,13 @@ class Combined:
             return Newton().solve(game, max_steps)
         if not sizes:
             return Ascent().solve(game, max_steps)
-        max_steps = 10**6 if max_steps is None else max_steps
-        is_large = sizes[0].work(n_observations) > _LARGE_WORK
-        warm_up = namespace(max_steps).minimum(max_steps, 3000 if is_large else int(P("WU", 200)))
-        progress = ascend(game, None, warm_up)
+        max_steps = UNLIMITED_STEPS if max_steps is None else max_steps
+        progress = ascend(
+            game, None, namespace(max_steps).minimum(max_steps, _warm_up(game, sizes[0]))
+        )
         for size in sizes:
-            stage = functools.partial(refine, game, size=size, rounds=int(P("RO", 6)), max_steps=max_steps)
             so_far = on_host(progress)
+            is_large = whole.work(n_observations) > _LARGE_WORK
+            stage = functools.partial(refine, game, size=size, max_steps=max_steps)
             progress = when(~(so_far.converged if is_large else so_far.is_final), stage, progress)
         return carefully(game, progress, sizes[-1], max_steps)

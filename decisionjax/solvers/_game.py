@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from decisionjax._arrays import cast_floats, is_traced
+from decisionjax._arrays import Numbers, cast_floats, is_traced
 from decisionjax.experiments._base import Experiment, indices
 from decisionjax.experiments._tables import exponentiated
 from decisionjax.losses._base import Loss
@@ -29,7 +29,7 @@ class Game(NamedTuple):
     tol: Float[Array, ""]
     # If given, the solve stops in the middle of the plans that meet the tolerance, and only leans
     # towards those that do well on average under these weights.
-    background: Float[Array, " state"] | None = None
+    background: Numbers = None
 
     def opened(self) -> "Game":
         game = cast_floats(self, jnp.float64)
@@ -78,6 +78,7 @@ class Candidate(NamedTuple):
     guide: Float[Array, " state"]
     efficient: Bool[Array, ""]
     tidy: Bool[Array, ""]  # Whether the prior is free of dust.
+    pinned: Bool[Array, ""]  # Whether the plan's lotteries are known to fix the prior.
 
 
 class Progress(NamedTuple):
@@ -94,10 +95,12 @@ class Progress(NamedTuple):
 def no_progress(game: Game) -> Progress:
     n_states, n_observations = game.experiment.shape
     loss = game.loss
-    shape = (n_observations, *loss.action_shape) if loss.smooth else (loss.n_choices, n_observations)
+    shape = (
+        (n_observations, *loss.action_shape) if loss.smooth else (loss.n_choices, n_observations)
+    )
     flat, no = jnp.full(n_states, 1 / n_states), jnp.asarray(False)
     lower, upper = jnp.asarray([-1.0, jnp.inf])
-    best = Candidate(flat, lower, jnp.zeros(shape), upper, 0 * flat, flat, no, no)
+    best = Candidate(flat, lower, jnp.zeros(shape), upper, 0 * flat, flat, no, no, no)
     return Progress(best, no, jnp.int32(0), jnp.full((2, HISTORY_LENGTH), jnp.nan))
 
 
@@ -117,13 +120,11 @@ def improved(game: Game, progress: Progress, new: Candidate) -> Progress:
 
 
 def recorded(progress: Progress, steps: Array, gaps: Array) -> Progress:
-    """Append to the history; once it is full, the last entry is overwritten. NaN is left out."""
-    known = ~jnp.isnan(gaps)
-    used = (~jnp.isnan(progress.history[0])).sum()
-    places = jnp.minimum(used + indices(len(gaps)), HISTORY_LENGTH - 1)
-    entries = jnp.stack([steps.astype(gaps.dtype), gaps])
-    history = progress.history.at[:, jnp.where(known, places, HISTORY_LENGTH)].set(entries, mode="drop")
-    return progress._replace(history=history)
+    """Append to the history while it has room. NaN gaps are not entries."""
+    entries = jnp.stack([jnp.where(jnp.isnan(gaps), jnp.nan, steps), gaps])
+    source = indices(HISTORY_LENGTH) - (~jnp.isnan(progress.history[0])).sum(dtype=np.int32)
+    is_new = (source >= 0) & (source < len(gaps))
+    return progress._replace(history=jnp.where(is_new, entries[:, source], progress.history))
 
 
 def when(needed: Any, stage: Callable[[T], T], state: T) -> T:
@@ -131,8 +132,3 @@ def when(needed: Any, stage: Callable[[T], T], state: T) -> T:
     if is_traced(needed, state):
         return lax.cond(needed, stage, lambda state: state, state)
     return stage(state) if needed else state
-
-
-def irregular(count: int, turn: Any = 0) -> Float[Array, " count"]:
-    """Evenly spread numbers in [0, 1) that share no pattern with a problem."""
-    return (indices(count) + 1.0) * (0.6180339887498949 + 0.4142135623730951 * turn) % 1

@@ -5,7 +5,6 @@ import numpy as np
 from decisionjax._arrays import is_traced
 from decisionjax._pytree import replace
 from decisionjax.experiments._tables import Dense, Logged
-from decisionjax.losses._zero_one import ZeroOne
 from decisionjax.solvers._game import Game
 
 # Past this many likelihoods, solving outweighs compiling.
@@ -22,10 +21,15 @@ def padded(game: Game) -> Game:
     experiment, loss = game.experiment, game.loss
     n_states, n_observations = experiment.shape
     is_table = isinstance(experiment, Dense | Logged)
-    if not is_table or n_states * n_observations > _MOST_ENTRIES or is_traced(game):
+    if not is_table or is_traced(game):
         return game
-    keeps_states = n_states <= 16 or game.priors.is_restricted or isinstance(loss, ZeroOne)
-    count = n_states if keeps_states else _roomy(n_states, 32 if loss.n_actions is None else 8)
+    if n_states * n_observations > _MOST_ENTRIES or (loss.n_actions and n_observations > 96):
+        # NumPy undoes logarithms several times faster than XLA, and only once.
+        is_logged = isinstance(experiment, Logged)
+        return game._replace(experiment=Dense(np.asarray(experiment))) if is_logged else game
+    # Where actions are real, states are a grid, and a loop over problems often resizes it too.
+    is_grid = loss.n_actions is None and n_states > 16 and not game.priors.is_restricted
+    count = _roomy(n_states, 32) if is_grid else n_states
     table = np.zeros((count, _roomy(n_observations, 16 if n_observations > 16 else 8)))
     table[:n_states, :n_observations] = np.asarray(experiment)
     if count > n_states:

@@ -16,14 +16,18 @@ def _swept_plans(game: Game, plan: Array, costs: Array) -> Array:
     doubtful = (plan < divide(costs - costs.min(0), costs, 2.0)) & ~is_best
     reach = plan * game.experiment.gather(jnp.ones_like(game.loss.floor))
     limits = game.tol * jnp.array([jnp.inf, 1e-1, 1e-4, 0])[:, None, None]
-    dust = jnp.where((doubtful & (reach <= limits)) | (reach <= 1e-9 * limits.clip(max=game.tol)), plan, 0)
+    dust = jnp.where(
+        (doubtful & (reach <= limits)) | (reach <= 1e-9 * limits.clip(max=game.tol)), plan, 0
+    )
     swept = plan - dust + is_best * dust.sum(1, keepdims=True)
     return swept / swept.sum(1, keepdims=True)
 
 
 def _swept_priors(game: Game, prior: Array, guide: Array, slack: Array) -> Array:
     """Likewise for the prior; `slack` is relative to the value."""
-    limits = jnp.stack([jnp.maximum(slack, game.tol), slack, jnp.minimum(slack, game.tol / 1e3), 0 * slack])
+    limits = jnp.stack(
+        [jnp.maximum(slack, game.tol), slack, jnp.minimum(slack, game.tol / 1e3), 0 * slack]
+    )
     dust = prior < jnp.minimum(limits, prior.max())
     if not game.priors.is_restricted:
         prior = guide  # On the support, this is what the plan answers.
@@ -60,4 +64,5 @@ def polished(
         guide,
         jnp.asarray(False),
         ((priors[natures] > 0) <= (priors[1] > 0)).all(),
+        jnp.asarray(False),
     )

@@ -22,7 +22,9 @@ def _spare(plan: Array) -> tuple[Array, Array]:
     return first, (plan > 0) & (indices(len(plan))[:, None] != first)
 
 
-def _push(plan: Array, slack: Array, places: Array, game: Game, guide: Array) -> tuple[Array, Array]:
+def _push(
+    plan: Array, slack: Array, places: Array, game: Game, guide: Array
+) -> tuple[Array, Array]:
     """Shift weight between these spare choices and the first, until each shift is blocked.
 
     Every blocking constraint is eliminated from the remaining directions, so it stays met.
@@ -40,7 +42,9 @@ def _push(plan: Array, slack: Array, places: Array, game: Game, guide: Array) ->
     levels = jnp.concatenate([plan[choices, observations], plan[firsts, observations], slack])
     noise = _NOISE * jnp.concatenate([jnp.ones(2 * len(places)), jnp.maximum(*losses).max(0)])
     # Slack may be overdrawn by rounding.
-    give = jnp.zeros_like(levels).at[2 * len(places) :].set(1e-4 * game.allowance(slack.dtype.type(0)))
+    give = (
+        jnp.zeros_like(levels).at[2 * len(places) :].set(1e-4 * game.allowance(slack.dtype.type(0)))
+    )
 
     def pivot(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         directions, levels, live = state
@@ -51,7 +55,9 @@ def _push(plan: Array, slack: Array, places: Array, game: Game, guide: Array) ->
         upward = jnp.where(is_level, direction[: len(places)].sum() < 0, gain > 0)
         direction *= jnp.where(upward, 1, -1) / jnp.abs(direction[: len(places)]).max()
         falling = direction < -noise
-        room = jnp.where(falling, (levels.clip(0) + give) / jnp.where(falling, -direction, 1), jnp.inf)
+        room = jnp.where(
+            falling, (levels.clip(0) + give) / jnp.where(falling, -direction, 1), jnp.inf
+        )
         blocker = first_minimum(room)
         levels = (levels + room[blocker] * direction).at[blocker].set(0)
         rates = directions[:, blocker]
@@ -68,11 +74,11 @@ def _push(plan: Array, slack: Array, places: Array, game: Game, guide: Array) ->
 
 
 def may_randomise_needlessly(progress: Progress) -> Bool[Array, ""]:
-    """False if the plan is pure, or has a large lottery of just the size that the prior needs."""
+    """False if the plan is pure, or its lotteries are just those that hold the prior in place."""
     best = progress.best
     n_spare = (best.plan > 0).sum() - best.plan.shape[1]
     # Small counts can match by coincidence, and are cheap to make sure of.
-    is_generic = (n_spare == (best.prior > 0).sum() - 1) & (n_spare > 24)
+    is_generic = (n_spare == (best.prior > 0).sum() - 1) & (best.pinned | (n_spare > 24))
     return progress.converged & (n_spare > 0) & ~is_generic
 
 
@@ -80,7 +86,7 @@ def may_randomise_needlessly(progress: Progress) -> Bool[Array, ""]:
 def to_vertex(game: Game, progress: Progress) -> Progress:
     game, best = game.opened(), progress.best
     n_states, n_observations = game.experiment.shape
-    window = min(n_observations * (len(best.plan) - 1), n_states + 64, 512, 2**24 // n_states + 2)
+    window = min(n_observations * (len(best.plan) - 1), n_states + 2, 512, 2**17 // n_states + 48)
 
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         plan, slack, _ = state
