@@ -98,7 +98,7 @@ def first_minimum(costs: Float[Array, "..."], axis: int = -1) -> Int[Array, "...
     limit, first = least + tie_width(costs) * jnp.abs(least), jnp.zeros(least.shape, np.int32)
     for index, option in reversed(list(enumerate(options))):
         first = jnp.where(option <= limit, np.int32(index), first)
-    return first
+    return lax.optimization_barrier(first)  # Or every consumer would repeat the loop.
 
 
 def divide(top: Any, bottom: Array, otherwise: Any = 0.0) -> Array:

@@ -18,7 +18,7 @@ from decisionjax._labels import Labels, align, read_priors
 from decisionjax._problem import Parts, Problem, placed
 
 # Along a shorter axis, XLA's CPU reductions are several times slower than unrolled arithmetic.
-_UNROLLED_STATES = 16
+_UNROLLED_STATES = 8
 
 
 def as_priors(prior: Any, states: Labels, n_states: int, name: str = "prior") -> Numbers:
@@ -107,6 +107,9 @@ class PriorKernel:
                 specs: Any = {"in_specs": (PartitionSpec(), spec), "out_specs": spec}
                 spread = jax.shard_map(on_one_device, mesh=mesh, check_vma=False, **specs)
             results, valid = spread(*cast_floats((parts, priors), default_float()))
+            if isinstance(results, jax.Array) and results.shape == valid.shape:
+                # One number a prior shows its own faults, which saves a pass over the priors.
+                return results, ~jnp.isnan(lax.stop_gradient(results).sum())
             return results, valid.all()
 
         run.__name__ = kernel.__name__

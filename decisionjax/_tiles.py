@@ -63,6 +63,14 @@ def map_rows(
     return lax.scan(fill, empty, starts)[0]
 
 
+def map_evenly(kernel: Callable[[Array], Array], rows: Array) -> Array:
+    """An elementwise `kernel` of rows. XLA vectorises it only if they divide among its threads."""
+    even = len(rows) - len(rows) % 3072
+    if even in (0, len(rows)) or len(rows) % 1024 == 0 or not on_cpu():
+        return kernel(rows)
+    return jnp.concatenate(lax.optimization_barrier([kernel(rows[:even]), kernel(rows[even:])]))
+
+
 def redo_rows(
     values: Float[Array, " row"],
     unsure: Bool[Array, " row"],

@@ -187,6 +187,8 @@ def interior_point(
         new_gap = (moved.pairs.ours * moved.pairs.theirs).sum()
         sound = jnp.isfinite(new_gap)
         done = (gap <= goal) & (miss <= jnp.maximum(goal, 1e-11 * value))
+        # While the equations hold to rounding, the step that closes the gap needs no second look.
+        arrives = isinstance(block, Menu) & (new_gap <= goal) & (miss <= 1e-13 * value)
         failed = ~sound & (loop.ridge > 1e-9)
         return _Loop(
             jax.tree.map(functools.partial(jnp.where, sound & ~done), moved, loop.point),
@@ -194,7 +196,7 @@ def interior_point(
             loop.steps + 1,
             jnp.where(np.arange(MAX_STEPS) == loop.steps, gap, loop.gaps),
             (pivots < 1e4 * value).sum() <= 1,
-            jnp.where(done, -1, jnp.where(failed, 0, loop.patience - (gap <= goal))),
+            jnp.where(done | arrives, -1, jnp.where(failed, 0, loop.patience - (gap <= goal))),
         )
 
     def unfinished(loop: _Loop) -> Array:

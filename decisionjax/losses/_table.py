@@ -7,19 +7,22 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from decisionjax._arrays import Numbers, constant, dot, first_minimum, opaque, spoil
 from decisionjax._checks import Axes, require_axes, require_finite
 from decisionjax._pytree import pytree, replace
-from decisionjax._tiles import map_rows, on_cpu, tile_size
+from decisionjax._tiles import map_evenly, map_rows, on_cpu, tile_size
 from decisionjax.experiments._base import Experiment, indices
 from decisionjax.experiments._tables import Dense, Tabular
 from decisionjax.losses._base import Loss, Shortcut
 
 # Up to this many multiplications a prior, one unrolled loop beats any matrix product.
 _UNROLLED_TERMS = 256
+# Up to this many possible rules, looking a risk function up beats computing it.
+_LISTED_RULES = 4096
 # Up to this many actions, XLA's CPU backend fuses a product for each with their minimum.
 _FUSED_ACTIONS = 16
 
@@ -81,22 +84,20 @@ class Table(Loss):
 
     def bayes_slopes(self, experiment: Experiment, priors: Array, nudge: Any) -> Array:
         weighted = self._weighted(experiment, priors)
-        if weighted is None or self.n_actions > 8 or not on_cpu():
+        n_rules = self.n_actions ** min(experiment.shape[1], 64)
+        if weighted is not None and weighted.size <= _UNROLLED_TERMS and 1 < n_rules <= _LISTED_RULES:
+            every_rule = np.indices([self.n_actions] * experiment.shape[1], np.int32)
+            risks = self.risk(experiment, jnp.asarray(every_rule.reshape(-1, n_rules).T))
+            return risks[map_evenly(lambda some: _rule_numbers(weighted, nudge(some)), priors)]
+        if weighted is None or self.n_actions != 2:
             return super().bayes_slopes(experiment, priors, nudge)
-        if weighted.size <= _UNROLLED_TERMS:
-            return _unrolled_slopes(weighted, nudge(priors))
-        tables = [opaque(table) for table in weighted]
-        flipped = [opaque(table.T) for table in weighted]
+        # With two actions, one product tells which is cheaper.
+        difference = opaque(weighted[1] - weighted[0])
+        first, second = (opaque(table.T) for table in weighted)
 
         def kernel(some: Array) -> Array:
-            weights = nudge(some)
-            if self.n_actions == 2:  # One product tells which is smaller.
-                first = dot(weights, tables[1] - tables[0]) >= 0
-                masks = [first, ~first]
-            else:
-                masks = _first_least([dot(weights, table) for table in tables])
-            risks = [dot(mask.astype(some.dtype), own) for mask, own in zip(masks, flipped)]
-            return functools.reduce(lax.add, risks)
+            takes_first = (dot(nudge(some), difference) >= 0).astype(some.dtype)
+            return dot(takes_first, first) + dot(1 - takes_first, second)
 
         return map_rows(kernel, priors, tile_size(self.width(experiment)), differentiable=False)
 
@@ -105,8 +106,7 @@ class Table(Loss):
         if weighted is None:
             return super().bayes_excess(experiment, priors)
         if weighted.size <= _UNROLLED_TERMS:
-            least = [functools.reduce(lax.min, costs) for costs in _unrolled(weighted, priors)]
-            return functools.reduce(lax.add, least)
+            return map_evenly(functools.partial(_unrolled_excess, weighted), priors)
         n_states, n_observations = experiment.shape
         width = self.n_actions * n_observations + n_states
         if on_cpu() and self.n_actions <= _FUSED_ACTIONS:
@@ -133,28 +133,20 @@ def _unrolled(weighted: Array, priors: Array) -> list[list[Array]]:
     return [[cost(a, o) for a in range(n_actions)] for o in range(n_observations)]
 
 
-def _first_least(costs: list[Array]) -> list[Array]:
-    """For each action, where it is the first with the least cost."""
-    least, masks = functools.reduce(lax.min, costs), []
-    undecided: Any = True
-    for cost in costs:
-        masks.append(undecided & (cost <= least))
-        undecided &= cost > least
-    return masks
+def _unrolled_excess(weighted: Array, priors: Array) -> Array:
+    least = [functools.reduce(lax.min, costs) for costs in _unrolled(weighted, priors)]
+    return functools.reduce(lax.add, least)
 
 
-def _unrolled_slopes(weighted: Array, priors: Array) -> Array:
-    masks = [_first_least(costs) for costs in _unrolled(weighted, priors)]
-
-    def slope(s: int) -> Array:
-        picks = [
-            jnp.where(mask, weighted[a, s, o], 0)
-            for o, own in enumerate(masks)
-            for a, mask in enumerate(own)
-        ]
-        return functools.reduce(lax.add, picks)
-
-    return jnp.stack([slope(s) for s in range(weighted.shape[1])], 1)
+def _rule_numbers(weighted: Array, priors: Array) -> Array:
+    """Each prior's Bayes rule, as the number whose digits are its actions."""
+    number = jnp.zeros(len(priors), priors.dtype)
+    for costs in _unrolled(weighted, priors):
+        least, digit = costs[0], jnp.zeros_like(number)
+        for action, cost in enumerate(costs[1:], 1):
+            least, digit = lax.min(least, cost), jnp.where(cost < least, action, digit)
+        number = len(costs) * number + digit
+    return lax.optimization_barrier(number.astype(np.int32))
 
 
 def _by_action(weighted: Array, ceiling: float | None = None) -> Callable[[Array], Array]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from decisionjax._arrays import dot, first_minimum
@@ -60,7 +61,9 @@ class ZeroOne(Loss):
 
         def shortcut(some: Array) -> tuple[Array, Array]:
             total = dot(some, totals)
-            return total - (some[:, :, None] * table).max(1).sum(1), total
+            # Fused with the sum as well, the maximum runs ten times slower at some sizes.
+            likeliest = lax.optimization_barrier((some[:, :, None] * table).max(1))
+            return total - lax.optimization_barrier(likeliest.sum(1)), total
 
         tile = tile_size(n_states * n_observations, fused=True)
         return self._by_shortcut(shortcut, tile, experiment, priors)
