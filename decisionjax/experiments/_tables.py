@@ -45,6 +45,8 @@ class Tabular(Experiment):
         return _times(values, self.rows().T)
 
     def weigh(self, priors: Array, features: Array) -> Array:
+        if self.shape[1] == 1:
+            return _times(priors * self.rows()[:, 0], features.T)[..., None]
         if not self._folds(len(priors), len(features)):
             return super().weigh(priors, features)
         sums = matmul(priors, self.folded(features))

@@ -3,6 +3,7 @@
 Every function takes the TensorFlow Probability distribution behind a site.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -86,7 +87,7 @@ def valid(d: Any) -> Array:
         if isinstance(value, jax.Array)
     ]
     checks.append(_VALID_TOGETHER.get(family(d), lambda d: True)(d))
-    return jnp.stack([jnp.all(check) for check in checks]).all()
+    return functools.reduce(jnp.logical_and, map(jnp.all, checks))
 
 
 def in_support(d: Any, value: Array) -> Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from decisionjax._arrays import first_true
 from decisionjax._pytree import pytree, replace
 from decisionjax.mc._staging import Program
 from decisionjax.mc._tally import Summary, Tally, separated, variance_of_mean
@@ -80,7 +81,7 @@ class Candidates:
     def add(self, tally: Tally, outcomes: Any, weights: Array, weighted: bool) -> Tally:
         losses = jax.vmap(jax.vmap(self.program, (0, None)), (None, 0))(outcomes, self.actions)
         floors = self.least(outcomes, losses)
-        heaviest = jnp.argmax(weights) if weighted else 0
+        heaviest = first_true(weights >= weights.max()) if weighted else 0
         old = tally.reference
         centre, floor = jax.tree.map(
             lambda kept, new: jnp.where(tally.sums.weight > 0, kept, jax.lax.stop_gradient(new)),

@@ -75,7 +75,10 @@ class Table:
             found = matches.any(0)
 
             def count(weights: Array) -> Array:
-                return jnp.where(matches, weights, 0).sum(1)
+                if len(matches) > _MOST_COMPARED:
+                    return jnp.where(matches, weights, 0).sum(1)
+                # Row by row, since XLA would otherwise put the short axis innermost.
+                return jnp.stack([jnp.where(row, weights, 0).sum() for row in matches])
 
         counts = count(weights)
         squares = tally.squares + (count(weights**2) if weighted else counts)
