@@ -440,3 +440,11 @@ status = pathlib.Path("/proc/self/status")
 if status.exists():
     assert int(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1]) < 1e6
 """)
+
+
+def test_the_unrolled_hash_is_jaxs_own():
+    from decisionjax.mc._noise import _folded
+
+    key, indices = jax.random.key(7, impl="threefry2x32"), jnp.array([0, 1, 2**31 + 5], jnp.uint32)
+    expected = jax.vmap(lambda i: jax.random.key_data(jax.random.fold_in(key, i)))(indices)
+    assert (jnp.stack(_folded(key, indices), 1) == expected).all()

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -85,7 +84,11 @@ class Table(Loss):
     def bayes_slopes(self, experiment: Experiment, priors: Array, nudge: Any) -> Array:
         weighted = self._weighted(experiment, priors)
         n_rules = self.n_actions ** min(experiment.shape[1], 64)
-        if weighted is not None and weighted.size <= _UNROLLED_TERMS and 1 < n_rules <= _LISTED_RULES:
+        if (
+            weighted is not None
+            and weighted.size <= _UNROLLED_TERMS
+            and 1 < n_rules <= _LISTED_RULES
+        ):
             every_rule = np.indices([self.n_actions] * experiment.shape[1], np.int32)
             risks = self.risk(experiment, jnp.asarray(every_rule.reshape(-1, n_rules).T))
             return risks[map_evenly(lambda some: _rule_numbers(weighted, nudge(some)), priors)]

@@ -11,7 +11,6 @@ from decisionjax.solvers._game import Game, Progress, when
 from decisionjax.solvers._newton import (
     MAX_FACTOR_ENTRIES,
     UNLIMITED_STEPS,
-    Newton,
     carefully,
     refine,
 )
@@ -34,7 +33,7 @@ def _sizes(game: Game) -> list[Size]:
     sizes: list[Size] = []
     while True:
         size = Size(
-            states if 2 * states < whole.states else whole.states,
+            states if 2 * states <= whole.states else whole.states,
             choices if 2 * choices <= whole.choices else whole.choices,
         )
         if 3 * size.work(n_observations) > whole.work(n_observations):
@@ -58,22 +57,27 @@ def _warm_up(game: Game, first: Size) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Combined:
+    # If not, it stops after the first size of working set, converged or not.
+    thorough: bool = True
+
     default_tol: ClassVar[float | None] = None
 
     def solve(self, game: Game, max_steps: Any) -> Progress:
         whole, n_observations = Size.whole(game), game.experiment.shape[1]
-        sizes = _sizes(game)
-        if whole.work(n_observations) <= _SMALL_WORK or sizes == [whole]:
-            return Newton().solve(game, max_steps)
+        sizes = [whole] if whole.work(n_observations) <= _SMALL_WORK else _sizes(game)
         if not sizes:
             return Ascent().solve(game, max_steps)
         max_steps = UNLIMITED_STEPS if max_steps is None else max_steps
-        progress = ascend(
-            game, None, namespace(max_steps).minimum(max_steps, _warm_up(game, sizes[0]))
-        )
-        for size in sizes:
-            so_far = on_host(progress)
+        if sizes == [whole]:
+            progress = refine(game, None, whole, max_steps)
+        else:
+            warm_up = namespace(max_steps).minimum(max_steps, _warm_up(game, sizes[0]))
+            progress = ascend(game, None, warm_up)
             is_large = whole.work(n_observations) > _LARGE_WORK
-            stage = functools.partial(refine, game, size=size, max_steps=max_steps)
-            progress = when(~(so_far.converged if is_large else so_far.is_final), stage, progress)
-        return carefully(game, progress, sizes[-1], max_steps)
+            for size in sizes if self.thorough else sizes[:1]:
+                so_far = on_host(progress)
+                stage = functools.partial(refine, game, size=size, max_steps=max_steps)
+                progress = when(
+                    ~(so_far.converged if is_large else so_far.is_final), stage, progress
+                )
+        return carefully(game, progress, sizes[-1], max_steps) if self.thorough else progress

@@ -68,8 +68,8 @@ def review_states(
     nearness = 1 - divide(jnp.abs(over), jnp.abs(over).max())
     wanted = jnp.zeros_like(over).at[newcomers].set(0.9 * (over[newcomers] > 0))
     wanted = wanted.at[states].set(1e-2 * nearness[states]) + 1e-3 * nearness
-    in_support = prior > jnp.maximum(-10 * divide(over, found.upper), 0)
-    is_full = (found.prior > 0).sum() > 0.75 * len(states)
+    in_support = prior > jnp.maximum(-10 * divide(over, found.upper), 1e-7 * prior.max())
+    is_full = in_support.sum() > 0.75 * len(states)
     return Review(wanted + in_support + _MEMORY * claims, over.max() > room, is_full)
 
 
