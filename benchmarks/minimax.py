@@ -29,13 +29,16 @@ def single_problems():
             trials = [timed(lambda: peers.highs(programme, how)) for how in peers.HIGHS_METHODS]
             highs = min(trials, key=lambda timing: timing.warm)
             np.testing.assert_allclose(ours.result.value, highs.result.fun, 1e-5)
-            climb = dj.solvers.Ascent()
-            ascent = timed(lambda: dj.minimax(dj.Problem(likelihood, loss), solver=climb, tol=1e-4))
-            np.testing.assert_allclose(ascent.result.value, ours.result.value, 1e-4)
+            ascent = ""
+            if family is STANDARD:
+                problem, climb = dj.Problem(likelihood, loss), dj.solvers.Ascent()
+                rough = timed(lambda: dj.minimax(problem, solver=climb, tol=1e-4))
+                np.testing.assert_allclose(rough.result.value, ours.result.value, 1e-4)
+                ascent = duration(rough.warm)
             ratios.append(highs.warm / ours.warm)
             size = " × ".join(f"{n:,}" for n in (*likelihood.shape, loss.shape[1]))
             times = duration(ours.warm), duration(ours.cold), versus(highs.warm, ours.warm)
-            rows.append([name, size, *times, duration(ascent.warm)])
+            rows.append([name, size, *times, ascent])
         rows.append(["**geometric mean**", title, "", "", f"**{mean_ratio(ratios)}**", ""])
     header = ["problem", "size", "warm", "cold", "faster HiGHS method", "`Ascent` to 1e-4"]
     report("Minimax problems", header, rows)

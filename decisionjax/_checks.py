@@ -92,6 +92,8 @@ def require_finite(array: Numbers, name: str, axes: Axes = ()) -> Any:
 
 
 def require_non_negative(array: Numbers, name: str, axes: Axes = (), room: float = 0) -> Any:
+    if not is_traced(array) and array.size and array.min() >= -room and array.max() < np.inf:
+        return True
     holds = (array >= -room) & (array < np.inf)
     return require(holds, array, name, "it must be finite and not negative", axes)
 

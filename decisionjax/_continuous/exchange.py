@@ -94,14 +94,16 @@ def _exchange(
     points = _filled(backbone, 128 if family.dimension == 1 else 256)
     floor = 16 * np.finfo(float).eps * float(family.scan.parts.loss.largest_excess().max())
     plan, lower, steps, trail, merging, gap = _Plan(None, np.inf), -np.inf, 0, [], 0, 1.0
-    thorough = False
+    held_up = 0
     for _ in range(_MAX_ROUNDS):
         problem = family.at(points)
         # Solved only as finely as the gap calls for, the rule stays clear of the extremes that
         # do worst between the points.
         inner_tol = np.float64(np.clip(gap / 300, min(tol, 1e-8) / (100 if merging else 10), 1e-5))
         background = (np.arange(len(points)) < len(backbone)) / len(backbone)
-        found = solve(problem, PriorSet(), Combined(thorough), inner_tol, None, background)
+        found = solve(
+            problem, PriorSet(), Combined(thorough=held_up >= 2), inner_tol, None, background
+        )
         weights, level = np.asarray(found.prior), float(found.lower)
         if level >= lower - tol * abs(level) / 50:
             lower, solved = level, (problem, points, weights)
@@ -126,8 +128,9 @@ def _exchange(
         trail.append((steps, plan.upper - lower))
         gap = (plan.upper - lower) / (plan.upper or 1)
         allowance = max(tol * plan.upper, floor)
-        # The finite solve's slow last resorts are worth it only once it is what holds the gap open.
-        thorough = float(found.upper) - level > max(plan.upper - lower, allowance) / 2
+        # The finite solve's slow last resorts are worth it only if it keeps holding the gap open.
+        is_limit = float(found.upper) - level > (plan.upper - lower) / 2 > allowance / 2
+        held_up = held_up + 1 if is_limit else 0
         if plan.upper - lower <= allowance:
             thin = thinned(solved[0], solved[2])
             atoms = merged(family, solved[1], thin, *_MERGINGS[0])

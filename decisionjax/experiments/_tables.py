@@ -250,7 +250,7 @@ def log_sums(log_table: Numbers) -> Numbers:
 
 
 def from_probabilities(table: Numbers, axes: Axes, normalize: bool) -> Tabular:
-    """Check a table of probabilities, or of counts if `normalize`."""
+    """Check a table of probabilities, or of counts if `normalize`. It may be overwritten."""
     require_axes(table, "likelihood", "state", "observation")
     xp = namespace(table)
     valid = require_non_negative(table, "likelihood", axes, room=1e-15)
@@ -262,11 +262,12 @@ def from_probabilities(table: Numbers, axes: Axes, normalize: bool) -> Tabular:
         table = table / totals[:, None]
     else:
         mend = "pass normalize=True for counts or rounded rows"
-        if xp is np and abs(table.sum(0) - 1).max() <= sum_room(len(table)):
+        is_off = xp is np and abs(totals - 1).max() > sum_room(table.shape[1])
+        if is_off and abs(table.sum(0) - 1).max() <= sum_room(len(table)):
             mend = "the columns sum to 1, so it may be transposed: rows must be states"
         valid &= require_unit_sums(totals, table.shape[1], "likelihood", axes[:1], mend)
     if xp is np and table.min() < _FLOAT32_SAFE:
-        table = np.maximum(table, 0)
+        table = np.maximum(table, 0, out=table)
         if default_float() == np.float32 and np.any((table > 0) & (table < _FLOAT32_SAFE)):
             return logged(safe_log(table))
     return Dense(spoil(table, valid))

@@ -30,7 +30,7 @@ with warnings.catch_warnings():  # Importing GenJAX both warns and edits the war
 if not hasattr(genjax, "seed"):
     raise ImportError(
         f"GenJAX {getattr(genjax, '__version__', '0.10')} is not supported: the 0.10 series has "
-        "another API. Install 1.0.14 with `pip install 'decisionjax[genjax]'` on Python 3.12."
+        "another API. Run `pip install genjax==1.0.14` on Python 3.12."
     )
 
 # GenJAX keeps one handler stack for all threads.

@@ -51,8 +51,9 @@ def _warm_up(game: Game, first: Size) -> int:
     whole, n_observations = Size.whole(game), game.experiment.shape[1]
     if whole.work(n_observations) > _LARGE_WORK and whole.states < n_observations * whole.choices:
         return 1500
+    most = 200 if first.choices <= 8 else 100  # A long menu forgives a rough ranking.
     step_work = 2 * whole.states * n_observations * (whole.choices + 30)
-    return min(max(16 * first.work(n_observations) // step_work, 80), 200)
+    return min(max(16 * first.work(n_observations) // step_work, 60), most)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Padding small problems to a few shapes, so that a loop over sizes seldom compiles."""
 
+import jax
 import numpy as np
 
 from decisionjax._arrays import is_traced
@@ -26,7 +27,8 @@ def padded(game: Game) -> Game:
     if n_states * n_observations > _MOST_ENTRIES or (loss.n_actions and n_observations > 96):
         # NumPy undoes logarithms several times faster than XLA, and only once.
         is_logged = isinstance(experiment, Logged)
-        return game._replace(experiment=Dense(np.asarray(experiment))) if is_logged else game
+        table = np.asarray(experiment) if is_logged else experiment.rows()
+        return game._replace(experiment=Dense(jax.device_put(table)))  # One copy for all stages.
     # Where actions are real, states are a grid, and a loop over problems often resizes it too.
     is_grid = loss.n_actions is None and n_states > 16 and not game.priors.is_restricted
     count = _roomy(n_states, 32) if is_grid else n_states
