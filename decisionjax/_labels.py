@@ -70,8 +70,8 @@ def positions(values: Any, labels: Sequence[Hashable], name: str) -> np.ndarray:
             return [find(item) for item in value]
         if value not in position:
             raise ValueError(
-                f"{name} {value!r} is not among the labels {listing(labels)}; "
-                "give a label, or a position with index="
+                f"{name} {value!r} is not among the labels {listing(labels)}; give a label"
+                + ", or a position with index=" * (name == "observation")
             )
         return position[value]
 

@@ -117,7 +117,7 @@ def solve(
     found = in_float64(solved, problem.parts, priors, tol, max_steps)
     value, fixed = found.value, problem
     if is_traced(problem.parts):
-        value = _envelope(value, problem.parts, found.prior, found.plan)
+        value = _envelope(value, problem.parts.anchored(), found.prior, found.plan)
         fixed = jax.tree.map(constant, problem)
     if is_traced(priors):
         value += frozen(jnp.zeros_like(value), dependence(priors), "the value in the set of priors")

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from decisionjax._arrays import Numbers, default_float, is_traced, namespace, spoil
+from decisionjax._arrays import Numbers, constant, default_float, is_traced, namespace, spoil
 from decisionjax._checks import as_indices, require_axes
 from decisionjax._labels import Labels, align, as_labels, matching, positions, read_table
 from decisionjax._pytree import pytree, replace, static
@@ -27,6 +27,12 @@ class Parts(NamedTuple):
     def valid(self) -> Array:
         """False for a problem that was built from bad traced input."""
         return ~jax.numpy.isnan(self.loss.floor).any()
+
+    def anchored(self) -> "Parts":
+        """With a table's floor held constant, so that a gradient's `.loss` is the table's."""
+        if not isinstance(self.loss, Table):
+            return self
+        return self._replace(loss=replace(self.loss, floor=constant(self.loss.floor)))
 
 
 @pytree
@@ -195,7 +201,7 @@ def placed(problem: Problem) -> Parts:
         with jax.ensure_compile_time_eval():
             parts = jax.tree.map(place, problem.parts)
         if is_traced(parts):
-            return parts
+            return parts.anchored()
         vars(problem)["_placed"] = cache = {**cache, dtype: parts}
     return cache[dtype]
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from decisionjax._arrays import cast_floats, default_float, spoil
+from decisionjax._arrays import cast_floats, default_float, is_traced, spoil
 from decisionjax._batch import are_distributions
 from decisionjax._checks import require_fits
 from decisionjax._display import Displayed
@@ -18,7 +19,7 @@ from decisionjax._frozen import dependence, frozen
 from decisionjax._kernels import floor_risk, prior_tile
 from decisionjax._labels import Labels
 from decisionjax._problem import Parts, Problem, placed
-from decisionjax._pytree import pytree, static
+from decisionjax._pytree import pytree, replace, static
 from decisionjax._rule import as_rule_array
 from decisionjax._tiles import folds_vmap, map_rows
 from decisionjax.experiments._tables import exponentiated
@@ -75,6 +76,11 @@ def risk(problem: Problem, rule: Any) -> Float[Array, "... state"]:
     rules, mixed = as_rule_array(problem, rule)
     tail = 2 if mixed else 1 + len(parts.loss.action_shape)
     require_fits("the result", *rules.shape[:-tail], problem.n_states)
+    origin = getattr(problem.parts.loss, "origin", None)
+    if isinstance(origin, np.ndarray) and origin.any() and not is_traced(rules):
+        # Far from zero, actions keep their differences only if they are centred before the cast.
+        rules, centred = rules - origin, replace(parts.loss, origin=np.zeros_like(origin))
+        parts = parts._replace(loss=centred)
     return _risk(parts, rules, mixed)
 
 

@@ -33,7 +33,8 @@ class Rule(Displayed):
 
     Args:
         actions: `[..., observation]` indices, or numbers where actions are real. A dict or Series
-            maps observation labels to action labels.
+            maps observation labels to action labels; text labels are then held as indices into
+            the rule's `action_labels`.
         probabilities: `[..., observation, action]`, or a DataFrame with those labels.
 
     `rule(x)` gives the entry of whichever was given, at an observation or an array of them.
@@ -82,6 +83,8 @@ class Rule(Displayed):
         return spoil(jax.nn.one_hot(self.actions, self.n_actions), self.actions >= 0)
 
     def __call__(self, observation: Any = None, *, index: Any = None) -> Array:
+        if self.reader is not None and jax.tree.leaves(self.reader)[0].ndim > 2:
+            return jax.vmap(lambda rule: rule(observation, index=index))(self)  # Made by `vmap`.
         held = self.mixture if self.actions is None else self.actions
         axis = held.ndim - 1 - (1 if self.actions is None else len(self.action_shape))
         reader = self.reader or Dense(np.empty((0, held.shape[axis])))
@@ -107,7 +110,7 @@ def _read_actions(actions: Any) -> tuple[Numbers, Labels, Labels]:
         array = jnp.asarray(actions)
     else:
         array = np.array(actions)
-        if observations is not None or array.dtype.kind in "UO":
+        if array.dtype.kind in "UO":
             named = np.array(actions, object)
             labels = tuple(dict.fromkeys(named.ravel().tolist()))
             return positions(named, labels, "action"), observations, labels
@@ -172,7 +175,14 @@ def as_rule_array(problem: Problem, rule: Any) -> tuple[Numbers, bool]:
         raise ValueError(f"the rule's {kind} must have shape [..., {wanted}], got {held.shape}")
     if mixed:
         return held, True
-    if rule.action_labels not in (None, problem.actions):
+    if (
+        rule.observation_labels
+        and rule.n_actions is None
+        and not rule.action_labels
+        and problem.actions
+    ):
+        held = positions(held, problem.actions, "action")  # A dict's numbers are labels too.
+    elif rule.action_labels not in (None, problem.actions):
         held = _translate(held, rule.action_labels, problem)
     if n_actions is not None:
         return as_indices(held, n_actions, "actions"), False

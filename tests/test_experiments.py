@@ -171,3 +171,16 @@ def test_value_of_a_trial_over_simulation_draws(x64):
     informed = np.max([(arms[0].T * gain) @ arms[1] for gain in benefit.T], 0).sum() / 10_000
     close(worth.sample, informed - benefit.mean(0).max())
     close(worth.perfect, benefit.max(1).mean() - benefit.mean(0).max())
+
+
+def test_far_locations_keep_their_differences_in_float32():
+    where = 299_792_458 + np.array([0.0, 1.0])
+    problem = dj.Problem(experiments.normal(where), BENTO)
+    close(dj.posterior(problem, [0.5, 0.5], where[1]), special.softmax([-0.5, 0]))
+    close(dj.risk(dj.Problem(oracles.BINARY, dj.losses.squared(where)), where), [0.2, 0.2])
+
+
+def test_rules_made_under_vmap_take_readings():
+    problem = dj.Problem(experiments.normal([-1, 1]), dj.losses.squared([-1, 1]))
+    rules = jax.vmap(lambda prior: dj.bayes_rule(problem, prior))(oracles.BINARY)
+    close(rules(0.5), np.tanh(0.5 + np.log([0.5, 2])))

@@ -138,3 +138,8 @@ def test_no_derivative_in_the_set_of_priors():
     close(value(0.1), 1.9)
     with pytest.raises(NotImplementedError, match="set of priors"):
         jax.grad(value)(0.1)
+
+
+def test_the_gradient_in_a_problem_reads_as_its_tables():
+    gradient = jax.grad(dj.bayes_risk)(dj.Problem(BINARY, BENTO), np.array([0.5, 0.5]))
+    close(gradient.loss, [[0.4, 0.1], [0.1, 0.4]])

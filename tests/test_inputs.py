@@ -169,3 +169,10 @@ def test_a_problem_owns_its_data_and_pickles():
     close(dj.bayes_risk(problem, [0.9, 0.1]), 0.82)
     close(dj.bayes_risk(pickle.loads(pickle.dumps(problem)), [0.9, 0.1]), 0.82)
     assert (problem.loss == BENTO).all() and (problem.likelihood == BINARY).all()
+
+
+def test_a_dict_of_numbers_is_a_rule_of_those_numbers():
+    assert dj.Rule({0: 0.25, 1: 0.75})(1) == 0.75
+    assert dj.Rule(pd.Series([1, 0]))([0, 1]).tolist() == [1, 0]
+    numbered = dj.Problem(BINARY, BENTO, actions=[1, 0])
+    close(dj.risk(numbered, {1: 0, 0: 1}), dj.risk(PROBLEM, [0, 1]))

@@ -18,7 +18,7 @@ from decisionjax._checks import (
     require_fits,
 )
 from decisionjax._labels import read_together
-from decisionjax._pytree import pytree, replace
+from decisionjax._pytree import pytree, replace, static
 from decisionjax.experiments._base import Experiment
 from decisionjax.experiments._counts import sharing_rows
 from decisionjax.experiments._held import held
@@ -50,10 +50,12 @@ class Unbinned(Logged):
     nodes: Float[Numbers, " observation"] = None
     mean: Float[Numbers, " state"] = None
     sd: Float[Numbers, " state"] = None
+    # Taken off the nodes, the means and readings, so that far ones keep their digits in float32.
+    origin: float = static(default=0.0, kw_only=True)
 
     @property
     def outcomes(self) -> Numbers:
-        return self.nodes
+        return self.nodes + self.origin
 
     @property
     def is_continuous(self) -> bool:
@@ -65,7 +67,7 @@ class Unbinned(Logged):
     def read(self, observation: Any) -> Numbers:
         reading = as_numbers(observation, "observation")
         require_finite(reading, "observation")
-        return reading
+        return reading - self.origin
 
     def locate(self, reading: Array) -> Array:
         nearest = jnp.searchsorted((self.nodes[1:] + self.nodes[:-1]) / 2, reading)
@@ -91,6 +93,7 @@ def normal(mean: Any, sd: Any = 1, *, edges: Any = None, nodes: Any = None) -> E
         nodes: Without `edges` the reading itself is observed, and sums over it are quadratures.
             This is the number of evenly spaced nodes, or their increasing positions. By default
             they are a tenth of the smallest `sd` apart; traced parameters need it given.
+            Where a rule jumps, as with finite actions, that leaves an error of about 1e-4.
     """
     (mean, sd), states = read_together(mean=mean, sd=sd)
     require_axes(mean, "mean", "state")
@@ -157,7 +160,10 @@ def _unbinned(mean: Numbers, sd: Numbers, nodes: Numbers) -> Experiment:
     weights = xp.minimum((before + after) / 2, 2 * xp.minimum(before, after))
     table = xp.log(weights) - ((nodes - mean) / sd) ** 2 / 2
     bare = logged(table - log_sums(table)[:, None])
-    return Unbinned(bare.offsets, bare.peaks, nodes=nodes, mean=mean[:, 0], sd=sd[:, 0])
+    is_far = xp is np and abs(nodes[0]) > 2 * (nodes[-1] - nodes[0])
+    origin = float(nodes[len(nodes) // 2]) if is_far else 0.0
+    centred = {"nodes": nodes - origin, "mean": mean[:, 0] - origin}
+    return Unbinned(bare.offsets, bare.peaks, sd=sd[:, 0], origin=origin, **centred)
 
 
 def _binned(mean: Numbers, sd: Numbers, edges: Numbers) -> Experiment:
