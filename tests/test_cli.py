@@ -31,7 +31,7 @@ def files(tmp_path, monkeypatch):
 def run(line, code=0):
     result = CliRunner().invoke(_commands.commands, line, catch_exceptions=False)
     assert result.exit_code == code, result.output
-    return result.output
+    return result.stderr if code else result.stdout  # A slow run also shows a progress bar.
 
 
 def test_minimax_is_solved_in_float64():

@@ -140,6 +140,7 @@ def grid_trial(side, sizes):
 
 
 @pytest.mark.parametrize("on_grid", [True, False], ids=["grid", "draws"])
+@pytest.mark.slow
 def test_products_match_their_tables(x64, on_grid):
     sizes = (2, 3, 1)
     p = grid_trial(7, sizes) if on_grid else np.random.default_rng(0).random((343, 3))

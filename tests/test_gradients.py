@@ -100,6 +100,7 @@ def sniff(accuracy):
     return dj.minimax(dj.Problem(likelihood, 1 - np.eye(2)))
 
 
+@pytest.mark.slow
 def test_minimax_derivatives_in_float32():
     def value_and_prior(accuracy):
         solution = sniff(accuracy)

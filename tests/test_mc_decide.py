@@ -354,6 +354,7 @@ def test_majority_matches_probability_at_one_draw(samples, expected):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.slow
 def test_everything_lowers_for_accelerators_at_full_precision(platform):
     def rotated(key, mean):
         return jax.random.normal(key, (3,)) @ jnp.full(3, mean)

@@ -103,6 +103,7 @@ def test_benchmark_problems(x64, name, solver, tol):
     assert not faults(likelihood, loss, solution, tol)
 
 
+@pytest.mark.slow
 def test_working_sets_under_a_float32_jit():
     likelihood, loss = random_problem(0, 600, 150, 12)
     solution = jax.jit(dj.minimax)(dj.Problem(likelihood, loss))
@@ -110,6 +111,7 @@ def test_working_sets_under_a_float32_jit():
     assert not faults(*rounded, solution, 1e-6)
 
 
+@pytest.mark.slow
 def test_each_problem_of_a_batch_has_its_own_status(dtype):
     likelihoods, losses = map(np.stack, zip(*(random_problem(seed, 5, 6, 4) for seed in range(8))))
     steps = np.array([1] + [500] * 7)

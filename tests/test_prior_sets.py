@@ -63,7 +63,7 @@ def check(name, seed, solver, tol):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[] if n in ("box", "moments") else pytest.mark.slow) for n in SETS],
+    [pytest.param(n, marks=[] if n in ("box", "contaminated") else pytest.mark.slow) for n in SETS],
 )
 def test_against_highs(x64, name):
     for seed in range(20):
