@@ -37,8 +37,11 @@ def _pick(mask: Array, chosen: Array, other: Array) -> Array:
 
 def _unit(loss: Loss) -> Array:
     """A factor for weights that keeps their products with the loss clear of underflow."""
-    _, exponent = jnp.frexp(lax.stop_gradient(loss.largest_excess().max()))
-    return jnp.ldexp(jnp.ones((), loss.floor.dtype), -exponent.clip(-100, 0))
+    largest = lax.stop_gradient(loss.largest_excess().max())
+    unit = jnp.ones_like(largest)
+    for power in (30, 60, 90):  # Powers of two round nothing.
+        unit = jnp.where((largest > 0) & (largest < 2.0 ** (15 - power)), 2.0**power, unit)
+    return unit
 
 
 def _default_where(unseen: Array, experiment: Experiment, loss: Loss, choices: Array) -> Array:

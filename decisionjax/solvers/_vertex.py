@@ -91,8 +91,9 @@ def to_vertex(game: Game, progress: Progress) -> Progress:
     def sweep(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         plan, slack, _ = state
         spare = _spare(plan)[1]
-        (places,) = jnp.nonzero(spare.ravel(), size=window, fill_value=-1)
-        moved, slack = _push(plan, slack, places.astype(jnp.int32), game, best.guide)
+        places = lax.sort(jnp.where(spare.ravel(), indices(plan.size), plan.size))[:window]
+        places = jnp.where(places < plan.size, places, -1)
+        moved, slack = _push(plan, slack, places, game, best.guide)
         fewer = (moved > 0).sum() < (plan > 0).sum()
         return moved, slack, fewer & (spare.sum() > window)
 
