@@ -76,7 +76,7 @@ class Linear(PriorSet):
             return count + 1, moved if self.equalities else moved.clip(0)
 
         def unfinished(state: tuple[Array, Array]) -> Array:
-            return (state[0] < 100) & (self._misses(tilted(state[1])) > 1e-14).any()
+            return (state[0] < 100) & (self._misses(tilted(state[1])) > FEASIBLE_WITHIN / 2).any()
 
         start = jnp.int32(0), jnp.zeros(len(self.rows), weights.dtype)
         return tilted(lax.while_loop(unfinished, newton_step, start)[1])

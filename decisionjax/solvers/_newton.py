@@ -151,7 +151,9 @@ def refine(
         lacking = on_states.lacking | on_choices.lacking
         # Only a larger set, or more careful arithmetic, cures these.
         is_stuck = jnp.where(
-            lacking, (on_states.is_full | on_choices.is_full) & (number > 0), ~found.solved
+            lacking,
+            (on_states.is_full | on_choices.is_full) & (number > 0),
+            ~found.solved & (not careful),
         )
         return _Round(
             progress._replace(steps=progress.steps + found.steps),
