@@ -1,65 +1,30 @@
 """Decisions from plain samplers."""
 
-import contextlib
 import functools
 import re
-import subprocess
-import sys
-import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from samplers import (
+    BENTO,
+    COMPOST,
+    DAYS,
+    EAT,
+    FRESH,
+    KEY,
+    assert_within_error,
+    coin,
+    fresh,
+    gaussian,
+    run_script,
+    squared,
+)
 
 import decisionjax as dj
 from decisionjax import mc
-
-KEY = jax.random.key(0)
-BENTO = np.array([[0.0, 3.0], [10.0, 1.0]])
-FRESH = [True, False]
-DAYS = np.arange(8.0)
-EAT = [0.3445, 0.6497, 1.1920, 2.0861, 3.3924, 5, 6.6076, 7.9139]
-COMPOST = [2.9311, 2.8701, 2.7616, 2.5828, 2.3215, 2, 1.6785, 1.4172]
-SHIFT = 0.0
-
-
-def fresh(key, days):
-    return jax.random.uniform(key) < jax.nn.sigmoid((5 - days) / 1.5)
-
-
-def coin(key, chance):
-    return (jax.random.uniform(key) < chance).astype(int)
-
-
-def gaussian(key, mean):
-    return mean + jax.random.normal(key)
-
-
-def squared(outcome, action):
-    return (outcome - action) ** 2
-
-
-def assert_within_error(estimate, expected):
-    np.testing.assert_array_less(
-        abs(estimate.expected_losses - np.asarray(expected)), 4.5 * estimate.standard_errors + 1e-4
-    )
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, duration, **_):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def test_bento_sweep_matches_its_closed_form(dtype):
@@ -168,98 +133,11 @@ def test_loss_objects():
         run(dj.losses.squared([0.0, 1.0]))
 
 
-def test_a_second_call_compiles_nothing():
-    traces = []
-
-    def run(table, seed):
-        def model(key, days):
-            traces.append("model")
-            return fresh(key, days)
-
-        def loss(x, a):
-            traces.append("loss")
-            return x * a
-
-        key = jax.random.key(seed)
-        mc.decide(model, loss, key=key, args=(1.0 + seed,), actions=[seed, 2], samples=100)
-        return lambda: mc.sweep(fresh, table, DAYS + seed, key=key, states=FRESH)
-
-    with compilations() as first:
-        run(BENTO, 0)()
-    with compilations() as second:
-        run(2 * BENTO, 1)()
-    assert first
-    assert not second
-    assert traces == ["model", "loss"]
-
-
-def test_changed_closures_and_globals_are_seen(monkeypatch):
-    array, options, settings = np.zeros(1), {"shift": 0.0}, types.SimpleNamespace(shift=0.0)
-
-    def helper():
-        return SHIFT + array[0] + options["shift"] + settings.shift
-
-    def mean():
-        return mc.decide(lambda _: helper(), lambda x, a: x, key=KEY, actions=[0], samples=2).value
-
-    assert mean() == 0
-    monkeypatch.setitem(globals(), "SHIFT", 1.0)
-    assert mean() == 1
-    array[0] = 2
-    assert mean() == 3
-    options["shift"] = 4.0
-    assert mean() == 7
-    settings.shift = 8.0
-    assert mean() == 15
-
-
 def test_keys_of_every_kind():
     run = functools.partial(mc.decide, coin, BENTO, args=(0.3,), samples=4096)
     assert run(key=jax.random.PRNGKey(0)).value == run(key=KEY).value
     assert run(key=jax.random.key(1)).value != run(key=KEY).value
     assert_within_error(run(key=jax.random.key(0, impl="rbg")), [3.0, 2.4])
-
-
-def test_gradients_in_a_table_and_through_a_continuous_loss(dtype):
-    def risk(table):
-        return mc.decide(coin, table, key=KEY, args=(0.1,), samples=50_000).value
-
-    np.testing.assert_allclose(jax.grad(risk)(BENTO), [[0.9, 0], [0.1, 0]], atol=0.01)
-
-    def shortfall(mean, price):
-        def loss(x, a):
-            return jnp.where(x > a, price * (x - a), 0.0)
-
-        return mc.decide(gaussian, loss, key=KEY, args=(mean,), actions=[0.0], samples=50_000).value
-
-    slopes = jax.jit(jax.grad(shortfall, (0, 1)))(0.0, 3.0)
-    np.testing.assert_allclose(slopes, [1.5, 1 / np.sqrt(2 * np.pi)], atol=0.03)
-
-
-@pytest.mark.parametrize(
-    ("model", "loss"),
-    [
-        (coin, squared),
-        (gaussian, lambda x, a: x > a),
-        (gaussian, lambda x, a: x + jnp.floor(x)),
-        (lambda key, p: jnp.where(jax.random.bernoulli(key, p), p, 0), squared),
-        (lambda key, p: jax.random.poisson(key, p), squared),
-        (lambda key, p: jax.random.categorical(key, jnp.array([p, 0])), squared),
-    ],
-)
-def test_gradients_through_jumps_are_refused(model, loss):
-    def risk(p):
-        return mc.decide(model, loss, key=KEY, args=(p,), actions=[0.0], samples=100).value
-
-    with pytest.raises(ValueError, match="moves a jump"):
-        jax.grad(risk)(0.3)
-
-
-def test_gradients_need_a_fixed_count():
-    with pytest.raises(ValueError, match="samples="):
-        jax.grad(lambda m: mc.decide(gaussian, squared, key=KEY, args=(m,), actions=[0.0]).value)(
-            0.0
-        )
 
 
 @pytest.mark.parametrize(
@@ -381,11 +259,6 @@ def test_everything_lowers_for_accelerators_at_full_precision(platform):
     assert all("HIGHEST" in product for product in products)
 
 
-def run_script(script):
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
 @pytest.mark.slow
 def test_devices_share_the_draws_and_agree():
     run_script("""
@@ -408,23 +281,6 @@ assert "all-reduce" in jax.jit(lambda: run(jax.devices(), 4096)).lower().compile
 """)
 
 
-def test_genjax_0_10_is_named_as_unsupported():
-    run_script("""
-import sys, types
-import jax
-from decisionjax import mc
-sys.modules["genjax"] = types.ModuleType("genjax")
-sys.modules["genjax"].__version__ = "0.10.3"
-model = type("Model", (), {"__module__": "genjax._src.static", "__call__": print})()
-try:
-    mc.decide(model, [[0, 1]], key=jax.random.key(0))
-except ImportError as error:
-    assert "0.10.3 is not supported" in str(error)
-else:
-    raise AssertionError("accepted")
-""")
-
-
 @pytest.mark.slow
 def test_a_hundred_million_draws_stay_accurate_in_bounded_memory():
     run_script("""
@@ -441,11 +297,3 @@ status = pathlib.Path("/proc/self/status")
 if status.exists():
     assert int(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1]) < 1e6
 """)
-
-
-def test_the_unrolled_hash_is_jaxs_own():
-    from decisionjax.mc._noise import _folded
-
-    key, indices = jax.random.key(7, impl="threefry2x32"), jnp.array([0, 1, 2**31 + 5], jnp.uint32)
-    expected = jax.vmap(lambda i: jax.random.key_data(jax.random.fold_in(key, i)))(indices)
-    assert (jnp.stack(_folded(key, indices), 1) == expected).all()

@@ -1,6 +1,7 @@
 """Monte-Carlo decisions from GenJAX models, plain JAX samplers and posterior draws."""
 
-from decisionjax.mc._decide import decide, from_draws, sweep
+from decisionjax.mc._decide import decide, sweep
+from decisionjax.mc._draws import from_draws
 from decisionjax.mc._estimate import Estimate
 from decisionjax.mc._interval import Interval
 from decisionjax.mc._one_and_done import OneAndDone, majority, one_and_done

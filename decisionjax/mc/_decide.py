@@ -1,4 +1,4 @@
-"""Decisions from a model or from draws."""
+"""Decisions from a model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +16,7 @@ from decisionjax.mc._blocks import Plan
 from decisionjax.mc._engine import Fault, Loss, estimate
 from decisionjax.mc._estimate import Estimate
 from decisionjax.mc._losses import read_loss
-from decisionjax.mc._sources import ModelSource, Source, model_source, stored_source
-from decisionjax.mc._staging import Stager
+from decisionjax.mc._sources import ModelSource, Source, model_source
 
 CONFIDENCE = 0.999
 MAX_SAMPLES = 2**20
@@ -84,36 +83,6 @@ def sweep(
     return run(source, read, labels, replace(plan, lanes=len(jax.tree.leaves(values)[0])))
 
 
-def from_draws(
-    draws: Any,
-    loss: Any,
-    *,
-    weights: Any = None,
-    log_weights: Any = None,
-    states: Any = None,
-    actions: Any = None,
-    chain_axis: int | None = None,
-    confidence: float = CONFIDENCE,
-) -> Estimate:
-    """The action with the least expected loss over draws made elsewhere.
-
-    Args:
-        draws: An array with one draw along its first axis, or a dict or data frame of them.
-        loss: As in `decide`. A function gets one draw as its outcome.
-        weights: Importance weights, one for each draw. They need not sum to one.
-        log_weights: Their logarithms, instead.
-        states: As in `decide`.
-        actions: As in `decide`.
-        chain_axis: 0 for `draws[chain, draw]`, 1 for `draws[draw, chain]`. The errors then allow
-            for autocorrelation. None takes the draws to be independent.
-        confidence: How sure a settled decision is.
-    """
-    source = stored_source(draws, weights, log_weights, chain_axis)
-    with Stager() as stage:
-        read, labels = read_loss(stage, loss, source.outcome, states, actions)
-    return run(source, read, labels, make_plan(source.count, confidence, source.count, None))
-
-
 def prepare(
     model: Any,
     loss: Any,
@@ -124,9 +93,8 @@ def prepare(
     actions: Any,
     values: Any = None,
 ) -> tuple[ModelSource, Loss, Labels]:
-    with Stager() as stage:
-        source = model_source(stage, model, key, args, observed, values)
-        return source, *read_loss(stage, loss, source.outcome, states, actions)
+    source = model_source(model, key, args, observed, values)
+    return source, *read_loss(loss, source.outcome, states, actions)
 
 
 def count(name: str, value: Any) -> int:

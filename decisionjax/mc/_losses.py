@@ -15,13 +15,11 @@ from decisionjax._labels import Labels, align, is_pandas, read_table
 from decisionjax.mc._engine import Loss
 from decisionjax.mc._function import Candidates
 from decisionjax.mc._interval import Interval, RealLoss
-from decisionjax.mc._staging import Stager, abstract
+from decisionjax.mc._staging import abstract, stage
 from decisionjax.mc._table import Table
 
 
-def read_loss(
-    stage: Stager, loss: Any, outcome: Any, states: Any, actions: Any
-) -> tuple[Loss, Labels]:
+def read_loss(loss: Any, outcome: Any, states: Any, actions: Any) -> tuple[Loss, Labels]:
     """The loss for outcomes shaped like `outcome`, and the actions' labels."""
     if not callable(loss):
         return _read_table(loss, outcome, states, actions)

@@ -16,7 +16,7 @@ from decisionjax._pytree import pytree, replace, static
 from decisionjax.mc import _noise
 from decisionjax.mc._gradients import score_weight
 from decisionjax.mc._sites import Sites, addresses, as_arrays, check_addresses, spell
-from decisionjax.mc._staging import Program, Stager, abstract
+from decisionjax.mc._staging import Program, abstract, stage
 
 
 class Draw(NamedTuple):
@@ -136,7 +136,6 @@ def run_model(
 
 
 def model_source(
-    stage: Stager,
     model: Any,
     key: Array,
     args: Any,

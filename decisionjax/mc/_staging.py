@@ -67,41 +67,23 @@ def _signature(value: Any) -> Hashable:
     return kind.shape, kind.dtype, kind.weak_type
 
 
-class Stager:
-    """Traces the functions of one call, or finds them in the cache.
-
-    New programs are filed on leaving the context, under what their functions hold by then.
-    Otherwise a model that writes to a log as it is traced would never be found again.
-    """
-
-    def __init__(self) -> None:
-        self._new: list[tuple[Any, Hashable, Program]] = []
-
-    def __enter__(self) -> "Stager":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for settings, signature, program in self._new:
-            key = fingerprint(settings), signature
-            with _cache_lock:
-                _cache[key] = program
-                if len(_cache) > _CACHE_SIZE:
-                    del _cache[next(iter(_cache))]
-
-    def __call__(self, function: Callable[..., Any], settings: tuple, *inputs: Any) -> Program:
-        """`function(*settings, *inputs)` as a program of the inputs alone."""
-        leaves, structure = jax.tree.flatten(inputs)
-        signature = function, structure, tuple(map(_signature, leaves)), jax.config.jax_enable_x64
-        program = _cache.get((fingerprint(settings), signature))
-        if program is not None:
-            return program
-        trace = jax.make_jaxpr(lambda *inputs: function(*settings, *inputs), return_shape=True)
-        with jax.default_matmul_precision("highest"):
-            closed, output = trace(*jax.tree.map(abstract, inputs))
-        code = _Code(closed.jaxpr, output)
-        if is_traced(closed.consts):
-            return Program(list(closed.consts), code)
-        with jax.ensure_compile_time_eval():  # Copies NumPy arrays, which may be changed in place.
-            program = Program([jnp.array(constant) for constant in closed.consts], code)
-        self._new.append((settings, signature, program))
+def stage(function: Callable[..., Any], settings: tuple, *inputs: Any) -> Program:
+    """`function(*settings, *inputs)` as a program of the inputs alone."""
+    leaves, structure = jax.tree.flatten(inputs)
+    signature = function, structure, tuple(map(_signature, leaves)), jax.config.jax_enable_x64
+    program = _cache.get((fingerprint(settings), signature))
+    if program is not None:
         return program
+    trace = jax.make_jaxpr(lambda *inputs: function(*settings, *inputs), return_shape=True)
+    with jax.default_matmul_precision("highest"):
+        closed, output = trace(*jax.tree.map(abstract, inputs))
+    code = _Code(closed.jaxpr, output)
+    if is_traced(closed.consts):
+        return Program(list(closed.consts), code)
+    with jax.ensure_compile_time_eval():  # Copies NumPy arrays, which may be changed in place.
+        program = Program([jnp.array(constant) for constant in closed.consts], code)
+    with _cache_lock:
+        _cache[fingerprint(settings), signature] = program
+        if len(_cache) > _CACHE_SIZE:
+            del _cache[next(iter(_cache))]
+    return program

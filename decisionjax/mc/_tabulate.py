@@ -21,7 +21,6 @@ from decisionjax.mc._interval import Interval
 from decisionjax.mc._losses import python_values, read_loss
 from decisionjax.mc._sites import Address, Sites, check_addresses, spell
 from decisionjax.mc._sources import ModelSource, is_genjax, model_source
-from decisionjax.mc._staging import Stager
 from decisionjax.mc._table import Table
 
 _BLOCK = 4096
@@ -61,15 +60,14 @@ def tabulate(
         raise TypeError("tabulate needs a finite set of actions. For an Interval, use mc.decide.")
     observe = [observe] if isinstance(observe, str) else observe
     seen = [address if isinstance(address, tuple) else (address,) for address in observe]
-    with Stager() as stage:
-        source = model_source(stage, model, jax.random.key(0), args)
-        if is_traced(source.args, source.program):
-            raise TypeError("tabulate cannot run under jit, vmap or grad. Call it outside them.")
-        sites = {entry.address: entry.site for entry in _one_draw(source)}
-        _check_sites(sites, seen)
-        zeros = {a: np.zeros(site.value.shape, np.int32) for a, site in sites.items()}
-        scorer = model_source(stage, model, source.key, args, _nest(zeros), exhaustive=True)
-        read, labels = read_loss(stage, loss, source.outcome, states, actions)
+    source = model_source(model, jax.random.key(0), args)
+    if is_traced(source.args, source.program):
+        raise TypeError("tabulate cannot run under jit, vmap or grad. Call it outside them.")
+    sites = {entry.address: entry.site for entry in _one_draw(source)}
+    _check_sites(sites, seen)
+    zeros = {a: np.zeros(site.value.shape, np.int32) for a, site in sites.items()}
+    scorer = model_source(model, source.key, args, _nest(zeros), exhaustive=True)
+    read, labels = read_loss(loss, source.outcome, states, actions)
     joint = _enumerate(scorer, sites, as_count(max_size, "max_size"))
 
     if isinstance(read, Table):

@@ -1,0 +1,37 @@
+"""Decisions from draws that were made elsewhere."""
+
+from typing import Any
+
+from decisionjax.mc._decide import CONFIDENCE, make_plan, run
+from decisionjax.mc._estimate import Estimate
+from decisionjax.mc._losses import read_loss
+from decisionjax.mc._sources import stored_source
+
+
+def from_draws(
+    draws: Any,
+    loss: Any,
+    *,
+    weights: Any = None,
+    log_weights: Any = None,
+    states: Any = None,
+    actions: Any = None,
+    chain_axis: int | None = None,
+    confidence: float = CONFIDENCE,
+) -> Estimate:
+    """The action with the least expected loss over draws made elsewhere.
+
+    Args:
+        draws: An array with one draw along its first axis, or a dict or data frame of them.
+        loss: As in `decide`. A function gets one draw as its outcome.
+        weights: Importance weights, one for each draw. They need not sum to one.
+        log_weights: Their logarithms, instead.
+        states: As in `decide`.
+        actions: As in `decide`.
+        chain_axis: 0 for `draws[chain, draw]`, 1 for `draws[draw, chain]`. The errors then allow
+            for autocorrelation. None takes the draws to be independent.
+        confidence: How sure a settled decision is.
+    """
+    source = stored_source(draws, weights, log_weights, chain_axis)
+    read, labels = read_loss(loss, source.outcome, states, actions)
+    return run(source, read, labels, make_plan(source.count, confidence, source.count, None))
