@@ -2,14 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from decisionjax._arrays import Numbers, default_float, is_traced, namespace
+from decisionjax._containers import unpack
 
 # The most entries that one array made on request may have: 16 GB in float64.
 MAX_ENTRIES = 2**31
@@ -18,14 +18,20 @@ Axes = Sequence[Sequence[Hashable] | None]
 
 
 def as_numbers(value: Any, name: str, *, copy: bool = True) -> Numbers:
-    """`value` as NumPy float64 if it is concrete, else in JAX's default precision."""
+    """`value` as NumPy float64 if it is concrete, else in JAX's default precision.
+
+    Labels are dropped, so what has any to be matched with is read by `_labels` instead.
+    """
+    if isinstance(value, Mapping):
+        raise TypeError(f"{name} must be an array of real numbers, got a {type(value).__name__}")
+    array = unpack(value, name).values
+    if is_traced(array):
+        return jnp.asarray(array, default_float())
     try:
-        array = np.asarray(value)
-        if array.dtype.kind in "USc" or value is None:
-            raise TypeError(f"got {array.dtype.name if array.ndim else repr(value)}")
+        array = np.asarray(array)
+        if array.dtype.kind in "USTcMm" or (array.ndim == 0 and array.item() is None):
+            raise TypeError(f"got {array.dtype.name if array.ndim else repr(array.item())}")
         return array.astype(np.float64, copy=copy)
-    except jax.errors.TracerArrayConversionError:
-        return jnp.asarray(value, default_float())
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a rectangular array of real numbers: {error}") from None
 

@@ -1,7 +1,5 @@
-"""Labels: reading them from pandas objects and dicts, and matching them."""
+"""Reading labelled input: tables, priors, per-state parameters and observations."""
 
-import sys
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -9,100 +7,123 @@ import numpy as np
 
 from decisionjax._arrays import Numbers, is_traced, namespace
 from decisionjax._checks import as_numbers
-
-Labels = tuple[Hashable, ...] | None
+from decisionjax._containers import Labelled, is_instance, unpack
+from decisionjax._matching import Labels as Labels
+from decisionjax._matching import align as align
+from decisionjax._matching import as_label, distinct, key, labels_of, listed, listing
+from decisionjax._matching import matching as matching
 
 
 def is_pandas(value: Any, kind: str) -> bool:
-    pandas = sys.modules.get("pandas")  # No value can be of its types before it is imported.
-    return pandas is not None and isinstance(value, getattr(pandas, kind))
+    return is_instance(value, "pandas", kind)
 
 
-def as_labels(values: Any, name: str, count: int | None = None) -> Labels:
+def _entries(values: Any, name: str) -> Any:
+    """A container of labels as nested lists, and one label as itself."""
+    if hasattr(values, "__array__") and not isinstance(values, np.generic):
+        return listed(unpack(values, name).values)
+    return values
+
+
+def as_labels(values: Any, name: str) -> Labels:
     if values is None:
         return None
-    if isinstance(values, str | set) or is_traced(getattr(values, "T", None)):
+    if isinstance(values, str | set | frozenset) or is_traced(getattr(values, "T", None)):
         raise TypeError(f"{name} must be a concrete sequence of labels, got {values!r}")
-    listed = values.tolist() if hasattr(values, "tolist") else values
-    labels = tuple(tuple(label) if isinstance(label, list) else label for label in listed)
-    if len(set(labels)) < len(labels):
-        repeated = [label for label, times in Counter(labels).items() if times > 1]
-        raise ValueError(f"{name} repeats the label {listing(repeated)}; make each one distinct")
-    if count is not None and len(labels) != count:
-        raise ValueError(f"{name} has {len(labels)} labels, but {count} are needed")
-    return labels
-
-
-def listing(labels: Sequence[Hashable], most: int = 8) -> str:
-    return ", ".join(map(repr, labels[:most])) + (", …" if len(labels) > most else "")
-
-
-def matching(given: Sequence[Hashable], wanted: Sequence[Hashable], name: str) -> np.ndarray:
-    """The order that puts entries labelled `given` into the order of `wanted`."""
-    position = {label: index for index, label in enumerate(given)}
-    known = set(wanted)
-    missing = [label for label in wanted if label not in position]
-    unknown = [label for label in given if label not in known]
-    faults = [f"lacks the label {listing(missing)}"] * bool(missing)
-    faults += [f"has the unknown label {listing(unknown)}"] * bool(unknown)
-    if faults:
-        raise ValueError(f"{name} {' and '.join(faults)}; the labels are {listing(wanted)}")
-    return np.array([position[label] for label in wanted], np.int32)
-
-
-def align(
-    array: Numbers, given: Labels, wanted: Sequence[Hashable] | None, name: str, axis: int = 0
-) -> Numbers:
-    """Reorder one axis of `array` by label, if both sides have labels."""
-    if given is None or wanted is None or given == wanted:
-        return array
-    return array[(slice(None),) * (axis % array.ndim) + (matching(given, wanted, name),)]
+    return distinct(labels_of(_entries(values, name)), name)
 
 
 def positions(values: Any, labels: Sequence[Hashable], name: str) -> np.ndarray:
     """The position of one label, or of each in a nested list or array of them."""
     if is_traced(values):
         raise TypeError(f"a traced {name} cannot be matched to a label; give index= instead")
-    position = {label: index for index, label in enumerate(labels)}
+    position = {key(label): index for index, label in enumerate(labels)}
 
     def find(value: Any) -> Any:
-        if isinstance(value, list) or (isinstance(value, tuple) and value not in position):
+        if isinstance(value, list):
             return [find(item) for item in value]
-        if value not in position:
-            raise ValueError(
-                f"{name} {value!r} is not among the labels {listing(labels)}; give a label"
-                + ", or a position with index=" * (name == "observation")
-            )
-        return position[value]
+        own = key(as_label(value))
+        if isinstance(own, Hashable) and own in position:
+            return position[own]
+        if isinstance(value, tuple):
+            return find(list(value))
+        raise ValueError(
+            f"{name} {value!r} is not among the labels {listing(labels)}; give a label"
+            + ", or a position with index=" * (name == "observation")
+        )
 
-    return np.array(find(values.tolist() if hasattr(values, "tolist") else values), np.int32)
+    return np.array(find(_entries(values, name)), np.int32)
 
 
-def read_table(table: Any, name: str) -> tuple[Numbers, Labels, Labels]:
-    """An array's numbers, with its row and column labels if it is a DataFrame."""
-    if not is_pandas(table, "DataFrame"):
-        return as_numbers(table, name), None, None
-    rows = as_labels(table.index, f"{name}'s index")
-    return as_numbers(table, name), rows, as_labels(table.columns, f"{name}'s header")
+def arranged(table: Labelled, *roles: str) -> Labelled:
+    """With each axis that is named for one of `roles` in that place among the last axes."""
+    if len(table.names) >= len(roles):
+        for place, role in reversed(list(enumerate(roles, -len(roles)))):
+            if (axis := table.axis(role)) is not None:
+                table = table.moved(axis, place)
+    return table
+
+
+def read_table(
+    table: Any, name: str, roles: tuple[str, str] = ("state", "action")
+) -> tuple[Numbers, Labels, Labels]:
+    """An array's numbers, with the labels of its last two axes, which play `roles`."""
+    if isinstance(table, Mapping) and not is_instance(table, "xarray", "Dataset"):
+        raise TypeError(f"{name} is a dict, whose keys may be rows or columns; give a data frame")
+    found = arranged(table if isinstance(table, Labelled) else unpack(table, name), *roles)
+    rows, columns = (None, None, *found.labels)[-2:]
+    numbers = as_numbers(found.values, name)
+    return numbers, distinct(rows, f"{name}'s index"), distinct(columns, f"{name}'s header")
+
+
+def _state_axis(found: Labelled, place: int, states: Sequence[Hashable] | None, name: str) -> int:
+    """The axis named "state", or else the one that has the states' labels, or else `place`."""
+    if (named := found.axis("state")) is not None:
+        return named
+    usual, wanted = place % len(found.names), set(map(key, states or ()))
+    fits = [i for i, own in enumerate(found.labels) if own and set(map(key, own)) == wanted]
+    if usual in fits:
+        return usual
+    # A default index only counts the rows.
+    telling = [i for i, own in enumerate(found.labels) if own and own != tuple(range(len(own)))]
+    if others := [i for i in fits if i in telling]:
+        return others[0]
+    if 0 in telling and found.values.shape[1:] == (1,) and len(found.values) > 1:
+        return 0
+    if telling and found.labels[usual] is None and found.names[usual] is not None:
+        raise ValueError(
+            f"{name} has the dimensions {found.names}, of which {found.names[usual]!r} has no "
+            "labels; name the one that runs over states 'state'"
+        )
+    return usual
+
+
+def _states_along(
+    value: Any, name: str, place: int, states: Sequence[Hashable] | None
+) -> tuple[Numbers, Labels]:
+    found = unpack(value, name)
+    if not any(found.labels) and not any(found.names):
+        return as_numbers(found.values, name), None
+    is_dict = isinstance(value, Mapping) and not is_instance(value, "xarray", "Dataset")
+    axis = 0 if is_dict else _state_axis(found, place, states, name)
+    # Only pandas and xarray have vectors with labels. Elsewhere one is a frame's single column.
+    is_column = found.values.shape[1:] == (1,) and found.labels[1] and found.names[1] is None
+    if is_column and axis == 0 and (place == -1 or not is_instance(value, "pandas", "DataFrame")):
+        return as_numbers(found.values[:, 0], name), distinct(found.labels[0], name)
+    found = found.moved(axis, place)
+    return as_numbers(found.values, name), distinct(found.labels[place], name)
 
 
 def read_by_state(value: Any, name: str) -> tuple[Numbers, Labels]:
-    """Numbers whose first axis is the state, with the labels of a Series, DataFrame or dict."""
-    if isinstance(value, Mapping):
-        return as_numbers(list(value.values()), name), tuple(value)
-    labelled = is_pandas(value, "Series") or is_pandas(value, "DataFrame")
-    return as_numbers(value, name), as_labels(value.index, name) if labelled else None
+    """Numbers whose first axis is the state, and the states' labels."""
+    return _states_along(value, name, 0, None)
 
 
-def read_priors(value: Any, name: str) -> tuple[Numbers, Labels]:
-    """Numbers whose last axis is the state, with the labels of a Series, DataFrame or dict."""
-    if isinstance(value, Mapping):
-        columns = [as_numbers(column, f"{name}[{key!r}]") for key, column in value.items()]
-        xp = namespace(columns)
-        return xp.stack(xp.broadcast_arrays(*columns), -1), tuple(value)
-    if is_pandas(value, "DataFrame"):
-        return as_numbers(value, name), as_labels(value.columns, name)
-    return read_by_state(value, name)
+def read_priors(
+    value: Any, name: str, states: Sequence[Hashable] | None = None
+) -> tuple[Numbers, Labels]:
+    """Numbers whose last axis is the state, and its labels. `states` help to find that axis."""
+    return _states_along(value, name, -1, states)
 
 
 def read_together(**parameters: Any) -> tuple[list[Numbers], Labels]:

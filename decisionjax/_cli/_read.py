@@ -10,7 +10,8 @@ import numpy as np
 from decisionjax import losses
 from decisionjax._checks import require_distributions
 from decisionjax._cli._grid import Grid, open_grid
-from decisionjax._labels import as_labels, listing, matching
+from decisionjax._labels import as_labels
+from decisionjax._matching import listing, matching
 from decisionjax._problem import Problem
 
 
