@@ -2,12 +2,17 @@
 
 from typing import Any
 
+import jax
+import numpy as np
+
 from decisionjax.mc._decide import CONFIDENCE, make_plan, run
 from decisionjax.mc._estimate import Estimate
 from decisionjax.mc._losses import read_loss
-from decisionjax.mc._sources import stored_source
+from decisionjax.mc._stored import stored_source
+from decisionjax.mc._widths import in_enough_bits, prefer_64_bits
 
 
+@in_enough_bits
 def from_draws(
     draws: Any,
     loss: Any,
@@ -23,15 +28,21 @@ def from_draws(
 
     Args:
         draws: An array with one draw along its first axis, or a dict or data frame of them.
+            Dimensions named `sample`, `draw` and `chain` are found wherever they are.
         loss: As in `decide`. A function gets one draw as its outcome.
-        weights: Importance weights, one for each draw. They need not sum to one.
+        weights: Importance weights, one for each draw. They need not sum to one. If both they
+            and the draws have labels, they are matched by label.
         log_weights: Their logarithms, instead.
         states: As in `decide`.
         actions: As in `decide`.
         chain_axis: 0 for `draws[chain, draw]`, 1 for `draws[draw, chain]`. The errors then allow
-            for autocorrelation. None takes the draws to be independent.
+            for autocorrelation. None takes the draws to be independent, unless they name a chain.
         confidence: How sure a settled decision is.
     """
+    # Only the loss knows which digits matter, so draws keep all those that they came with.
+    leaves = [draws] if isinstance(draws, list) else jax.tree.leaves(draws)
+    if callable(loss) and any(getattr(x, "dtype", None) != np.float32 for x in leaves):
+        prefer_64_bits()
     source = stored_source(draws, weights, log_weights, chain_axis)
     read, labels = read_loss(loss, source.outcome, states, actions)
     return run(source, read, labels, make_plan(source.count, confidence, source.count, None))

@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
+from decisionjax._containers import is_instance, unpack
+from decisionjax._matching import Labels, align, labels_of
 from decisionjax._pytree import pytree, static
+from decisionjax.mc._widths import intact
 
 Address = tuple[Hashable, ...]
 
@@ -56,18 +58,35 @@ def spell(address: Address) -> str:
     return " > ".join(map(repr, address)) or "the top level"
 
 
-def as_arrays(observed: Any, address: Address = ()) -> Any:
+class Inputs:
+    """A model sees bare arrays, so rows that have the same labels are put in one order first."""
+
+    def __init__(self) -> None:
+        self._orders: dict[frozenset[Hashable], Labels] = {}
+
+    def read(self, value: Any, name: str) -> Any:
+        rows: Labels
+        if is_instance(value, "pandas", "DataFrame"):  # No column is taken for the rows' names.
+            values, rows = value.to_numpy(), labels_of(value.index)
+        else:
+            values, labels, _ = unpack(value, name)
+            rows = labels[0] if labels else None
+        if rows is None:
+            return values
+        return align(values, rows, self._orders.setdefault(frozenset(rows), rows), name)
+
+
+def as_arrays(observed: Any, inputs: Inputs, address: Address = ()) -> Any:
     """`observed` as nested dicts of numeric arrays."""
     if isinstance(observed, Mapping):
-        return {name: as_arrays(value, (*address, name)) for name, value in observed.items()}
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(observed)):
-        return jnp.asarray(observed)
-    array = np.asarray(observed)
-    if array.dtype.kind not in "biuf":
+        return {name: as_arrays(observed[name], inputs, (*address, name)) for name in observed}
+    name = f"observed at {spell(address)}"
+    array = inputs.read(observed, name)
+    if not isinstance(array, jax.Array) and array.dtype.kind not in "biuf":
         raise TypeError(
             f"observed has {observed!r} at {spell(address)}. Give numbers, or leave it out."
         )
-    return array
+    return intact(array, name)
 
 
 def check_addresses(name: str, wanted: Iterable[Address], sites: Sites) -> None:

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from decisionjax._arrays import is_traced
-from decisionjax._checks import require
-from decisionjax._labels import is_pandas
-from decisionjax._pytree import pytree, replace, static
+from decisionjax._pytree import pytree, static
 from decisionjax.mc import _noise
 from decisionjax.mc._gradients import score_weight
-from decisionjax.mc._sites import Sites, addresses, as_arrays, check_addresses, spell
+from decisionjax.mc._guards import anywhere, is_flagged, needs_guard
+from decisionjax.mc._sites import Inputs, Sites, addresses, as_arrays, check_addresses, spell
 from decisionjax.mc._staging import Program, abstract, stage
+from decisionjax.mc._widths import intact
 
 
 class Draw(NamedTuple):
@@ -51,15 +50,21 @@ class ModelSource:
         return self.program.code.width
 
     def run(self, index: Array) -> tuple[Any, list[Any]]:
-        stream = _noise.root_stream(self.key)
-        return self.program(stream, index, self.value, self.args, self.observed)
+        return self._run(index)[:2]
+
+    def _run(self, index: Array) -> tuple[Any, list[Any], Any]:
+        inputs = _noise.root_stream(self.key), index, self.value, self.args, self.observed
+        flagged = self.program.guarded(*inputs, hashes=True)
+        outcome, named = jax.tree.map(lambda x: x.value, flagged, is_leaf=is_flagged)
+        return outcome, named, anywhere([flagged[0], [x.site.log_density for x in flagged[1]]])
 
     def draw(self, index: Array) -> Draw:
-        outcome, named = self.run(index)
+        outcome, named, wrong = self._run(index)
         sites = [site.site for site in named]
         log_weight = sum((site.log_density.sum() for site in sites), jnp.zeros(()))
         score = sum((site.score.sum() for site in sites), jnp.zeros(()))
         valid = jnp.array([site.valid.all() for site in sites], bool).all()
+        valid = valid if wrong is None else valid & ~wrong
         # Parameters that only an impossible draw reaches do no harm.
         valid = (valid | (log_weight == -jnp.inf)) & (jax.lax.stop_gradient(log_weight) < jnp.inf)
         return Draw(outcome, score_weight(score), log_weight, valid)
@@ -73,6 +78,8 @@ class ModelSource:
             broken = not (np.all(entry.site.valid) and np.all(densities < np.inf))
             if broken if invalid else np.all(densities == -np.inf):
                 found.append(spell(entry.address))
+        if invalid and not found and needs_guard(self.program.code.jaxpr, True):
+            return " (or an index out of range, or an integer that overflows)"
         return f" at {', '.join(found)}" if found else ""
 
 
@@ -88,15 +95,19 @@ def is_genjax(model: Any) -> bool:
     return any(kind.__module__.partition(".")[0] == "genjax" for kind in type(model).__mro__)
 
 
-def split_args(args: Any) -> tuple[list[Any], tuple]:
+def split_args(args: Any, inputs: Inputs) -> tuple[list[Any], tuple]:
     """The numbers and arrays in `args`, which are traced, and the rest, which is not."""
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"args must be a tuple, but is a {type(args).__name__}. Write args=(x,).")
     leaves, structure = jax.tree.flatten(tuple(args))
-    leaves = [np.asarray(x) if hasattr(x, "to_numpy") else x for x in leaves]
+    leaves = [
+        inputs.read(x, "args") if hasattr(x, "to_numpy") or np.ma.isMaskedArray(x) else x
+        for x in leaves
+    ]
     numeric = (jax.Array, np.ndarray, np.number, np.bool_, int, float)
     fixed = [None if isinstance(leaf, numeric) else leaf for leaf in leaves]
-    return [leaf for leaf, kept in zip(leaves, fixed) if kept is None], (structure, fixed)
+    numbers = [intact(leaf, "args") for leaf, kept in zip(leaves, fixed) if kept is None]
+    return numbers, (structure, fixed)
 
 
 def run_model(
@@ -151,6 +162,9 @@ def model_source(
             f"model must be a GenJAX @gen function or a sampler f(key, *args), but is a "
             f"{type(model).__name__}. For draws already made, use mc.from_draws."
         )
+    given = Inputs()
+    numbers, layout = split_args(args, given)
+    values = jax.tree.map(lambda x: intact(x, "values"), values)
     observed = None if isinstance(observed, Mapping) and not observed else observed
     if observed is not None:
         if not is_genjax(model):
@@ -158,8 +172,7 @@ def model_source(
                 "observed needs a GenJAX model, since a plain sampler has no addresses. "
                 "Weight its draws yourself and use mc.from_draws."
             )
-        observed = as_arrays(observed)
-    numbers, layout = split_args(args)
+        observed = as_arrays(observed, given)
     value = jax.tree.map(functools.partial(abstract, drop_axes=1), values)
     inputs = _stream_type(), jax.ShapeDtypeStruct((), np.uint32), value, numbers, observed
     program = stage(run_model, (model, layout, exhaustive), *inputs)
@@ -211,72 +224,3 @@ class StoredSource:
 
 
 Source = ModelSource | StoredSource
-
-
-def _array(name: str, value: Any) -> Any:
-    if isinstance(value, jax.Array) or is_traced(value):
-        return jnp.asarray(value)
-    array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold numbers, but has dtype {array.dtype}. Encode them.")
-    return array
-
-
-def _arrays(draws: Any, name: str = "draws") -> Any:
-    """Dicts, data frames, datasets and named tuples keep their fields; the rest is one array."""
-    if isinstance(draws, Mapping) or is_pandas(draws, "DataFrame"):
-        return {field: _arrays(draws[field], f"{name}[{field!r}]") for field in draws}
-    if hasattr(draws, "_fields"):
-        return type(draws)(*(_arrays(field, name) for field in draws))
-    return _array(name, draws)
-
-
-def stored_source(
-    draws: Any, weights: Any, log_weights: Any, chain_axis: int | None
-) -> StoredSource:
-    """Check draws and their weights, and lay any chains end to end."""
-    if weights is not None and log_weights is not None:
-        raise ValueError("weights and log_weights were both given. Give one.")
-    if chain_axis not in (None, 0, 1):
-        raise ValueError(
-            f"chain_axis is {chain_axis!r}. Give 0 for draws[chain, draw], 1 for "
-            "draws[draw, chain], or None for independent draws."
-        )
-    axes = 1 if chain_axis is None else 2
-    draws = _arrays(draws)
-    shapes = {jax.tree_util.keystr(p): x.shape for p, x in jax.tree.leaves_with_path(draws)}
-    leading = next(iter(shapes.values()), ())[:axes]
-    if len(leading) < axes or 0 in leading or any(s[:axes] != leading for s in shapes.values()):
-        needed = "a leading axis" if axes == 1 else "two leading axes (one chain is draws[None])"
-        found = ", ".join(f"draws{path} has shape {shape}" for path, shape in shapes.items())
-        raise ValueError(f"draws must share {needed} and not be empty, but {found or 'are empty'}.")
-
-    def flatten(array: Any) -> Any:
-        array = array.swapaxes(0, 1) if chain_axis == 1 else array
-        return array if axes == 1 else array.reshape(leading[0] * leading[1], *array.shape[2:])
-
-    chains = 0 if chain_axis is None else leading[chain_axis]
-    source = StoredSource(jax.tree.map(flatten, draws), None, None, chains)
-    if weights is not None:
-        return replace(source, factors=flatten(_scaled_weights(weights, leading, log=False)))
-    if log_weights is not None:
-        return replace(source, log_weights=flatten(_scaled_weights(log_weights, leading, log=True)))
-    return source
-
-
-def _scaled_weights(weights: Any, shape: tuple[int, ...], *, log: bool) -> Any:
-    """Weights relative to the largest, so that float32 can hold them."""
-    name, nothing = ("log_weights", -np.inf) if log else ("weights", 0)
-    weights = _array(name, weights)
-    if weights.shape != shape:
-        raise ValueError(f"{name} has shape {weights.shape}. Give one for each draw: {shape}.")
-    if is_traced(weights):
-        weights = weights.astype(float)
-        largest = jax.lax.stop_gradient(weights).max()
-        return weights - largest if log else weights / abs(largest)
-    weights = np.asarray(weights, np.float64)
-    allowed = (weights >= nothing) & (weights < np.inf)
-    require(allowed, weights, name, f"it must be at least {nothing} and below inf")
-    if weights.max() == nothing:
-        raise ValueError(f"{name} are all {nothing}, which leaves no draw. Give one some weight.")
-    return weights - weights.max() if log else weights / weights.max()

@@ -1,30 +1,39 @@
-"""Tracing a user's function once, into a program that compiled code takes as an argument."""
+"""Tracing a user's function into a program that compiled code takes as an argument.
 
+Every call traces. The program's numbers become its leaves and what remains is the key to compiled
+code, so nothing that the function reads can go stale, and a changed number compiles nothing.
+"""
+
+import functools
 import math
-import threading
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
-from jax.extend.core import Jaxpr, jaxprs_in_params
+import numpy as np
+from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
 
-from decisionjax._arrays import is_traced
 from decisionjax._pytree import pytree, static
-from decisionjax.mc._fingerprint import fingerprint
+from decisionjax.mc._guards import Flagged, needs_guard, run_guarded
+from decisionjax.mc._structure import structure
+from decisionjax.mc._tracing import afresh, constants_of, is_array_code, is_transformed, opened
 
-_CACHE_SIZE = 256
-_cache: dict[Hashable, "Program"] = {}
-_cache_lock = threading.Lock()
+F = TypeVar("F", bound=Callable[..., Any])
+
+# An executable holds tens of megabytes, and a few hundred exhaust a process's memory maps.
+_MOST_COMPILED = 32
 
 
 class _Code:
-    """A traced function. It compares by identity, so `jit` looks it up at no cost."""
+    """A traced function without its numbers. It equals any other that computes the same."""
 
     def __init__(self, jaxpr: Jaxpr, output: Any) -> None:
         self.jaxpr = jaxpr
         self.output = output
         self.structure = jax.tree.structure(output)
+        # Custom derivatives are traced only if the caller could be about to take one.
+        self._key = structure(jaxpr, frozenset() if is_transformed() else None), self.structure
+        self._hash = hash(self._key)
         self.width = 1
         for equation in _equations(jaxpr):
             if "pjax." in equation.primitive.name and "sample" in equation.primitive.name:
@@ -33,8 +42,14 @@ class _Code:
                     'or `other.simulate(...)`. In a @gen function write `normal(...) @ "name"`; '
                     "in a plain sampler write `genjax.seed(f)(key, ...)`."
                 )
-            sizes = (math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars)
-            self.width = max(self.width, max(sizes, default=1))
+            for var in equation.outvars:
+                self.width = max(self.width, math.prod(getattr(var.aval, "shape", ())))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Code) and self._hash == other._hash and self._key == other._key
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[Any]:
@@ -46,14 +61,21 @@ def _equations(jaxpr: Jaxpr) -> Iterator[Any]:
 
 @pytree
 class Program:
-    """A traced function whose leaves are the arrays it closed over, traced ones included."""
+    """A traced function whose leaves are the numbers and arrays it read, traced ones included."""
 
     constants: list[Any]
     code: _Code = static()
 
     def __call__(self, *inputs: Any) -> Any:
-        flat = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *jax.tree.leaves(inputs))
+        flat = jax.core.eval_jaxpr(self.code.jaxpr, [], *self.constants, *jax.tree.leaves(inputs))
         return jax.tree.unflatten(self.code.structure, flat)
+
+    def guarded(self, *inputs: Any, hashes: bool) -> Any:
+        """The results, each `Flagged` where an index strayed or an integer overflowed for it."""
+        if not needs_guard(self.code.jaxpr, hashes):
+            return jax.tree.map(Flagged, Program.__call__(self, *inputs))
+        given = [Flagged(leaf) for leaf in (*self.constants, *jax.tree.leaves(inputs))]
+        return jax.tree.unflatten(self.code.structure, run_guarded(self.code.jaxpr, given, hashes))
 
 
 def abstract(value: Any, *, drop_axes: int = 0) -> jax.ShapeDtypeStruct:
@@ -62,28 +84,73 @@ def abstract(value: Any, *, drop_axes: int = 0) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(kind.shape[drop_axes:], kind.dtype, weak_type=kind.weak_type)
 
 
-def _signature(value: Any) -> Hashable:
-    kind = value if isinstance(value, jax.ShapeDtypeStruct) else jax.typeof(value)
-    return kind.shape, kind.dtype, kind.weak_type
-
-
 def stage(function: Callable[..., Any], settings: tuple, *inputs: Any) -> Program:
     """`function(*settings, *inputs)` as a program of the inputs alone."""
-    leaves, structure = jax.tree.flatten(inputs)
-    signature = function, structure, tuple(map(_signature, leaves)), jax.config.jax_enable_x64
-    program = _cache.get((fingerprint(settings), signature))
-    if program is not None:
-        return program
     trace = jax.make_jaxpr(lambda *inputs: function(*settings, *inputs), return_shape=True)
-    with jax.default_matmul_precision("highest"):
+    with afresh():
         closed, output = trace(*jax.tree.map(abstract, inputs))
-    code = _Code(closed.jaxpr, output)
-    if is_traced(closed.consts):
-        return Program(list(closed.consts), code)
-    with jax.ensure_compile_time_eval():  # Copies NumPy arrays, which may be changed in place.
-        program = Program([jnp.array(constant) for constant in closed.consts], code)
-    with _cache_lock:
-        _cache[fingerprint(settings), signature] = program
-        if len(_cache) > _CACHE_SIZE:
-            del _cache[next(iter(_cache))]
-    return program
+        jaxpr, constants = _hoist(closed)
+        return Program(constants, _Code(jaxpr, output))
+
+
+def _hoist(closed: Any) -> tuple[Jaxpr, list[Any]]:
+    """The jaxpr with its constants and literals as its first inputs, and their values."""
+    constants: dict[Var, Any] = {}
+    equations: list[Any] = []
+
+    def lift(kind: Any, value: Any) -> Var:
+        var = Var(kind)
+        is_host = isinstance(value, (np.ndarray, np.generic, int, float, complex))
+        constants[var] = np.array(value, kind.dtype) if is_host else value  # It may be edited.
+        return var
+
+    def inline(closed: Any, inputs: list[Any]) -> list[Any]:
+        jaxpr = opened(closed)
+        names = dict(zip(jaxpr.invars, inputs))
+        names.update((var, lift(var.aval, value)) for var, value in constants_of(closed))
+
+        def read(var: Any, equation: Any = None) -> Any:
+            if not isinstance(var, Literal):
+                return names[var]
+            return var if _stays(var, equation) else lift(var.aval, var.val)
+
+        for equation in jaxpr.eqns:
+            operands = [read(var, equation) for var in equation.invars]
+            called = equation.params["jaxpr"] if equation.primitive.name == "jit" else None
+            if called is not None and not is_array_code(opened(called).debug_info.func_filename):
+                results = inline(called, operands)
+            else:
+                results = [Var(var.aval) for var in equation.outvars]
+                equations.append(equation.replace(invars=operands, outvars=results))
+            names.update(zip(equation.outvars, results))
+        return [read(var) for var in jaxpr.outvars]
+
+    jaxpr = opened(closed)
+    outputs = inline(closed, jaxpr.invars)
+    inputs, info = [*constants, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
+    return Jaxpr([], inputs, outputs, equations, jaxpr.effects, info), list(constants.values())
+
+
+def _stays(literal: Literal, equation: Any) -> bool:
+    """Whether XLA makes faster code for knowing this number: a hash's shifts, or a simple power."""
+    if equation is not None and equation.primitive.name == "pow" and literal is equation.invars[1]:
+        return literal.val in (-1, -0.5, 0.5, 1, 2, 3)
+    made: Any = literal if equation is None or not equation.outvars else equation.outvars[0]
+    return getattr(made.aval, "dtype", None) in (np.uint32, np.uint64)
+
+
+def compiled(function: F) -> F:
+    """`jax.jit` for a function of programs, which keeps only the executables last used."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        leaves, layout = jax.tree.flatten(arguments)
+        return _jitted(function, layout, tuple(map(jax.typeof, leaves)))(*arguments)
+
+    return cast(F, call)
+
+
+@functools.lru_cache(maxsize=_MOST_COMPILED)
+def _jitted(function: Callable[..., Any], *_signature: Any) -> Callable[..., Any]:
+    # JAX frees an executable with the function it was made from, so each gets its own.
+    return jax.jit(functools.wraps(function)(lambda *arguments: function(*arguments)))

@@ -11,17 +11,20 @@ from jaxtyping import Array, Float
 
 from decisionjax._arrays import is_traced
 from decisionjax._checks import as_count
-from decisionjax._labels import is_pandas
+from decisionjax._labels import read_table
 from decisionjax._problem import Problem
 from decisionjax._pytree import replace
 from decisionjax.mc._decide import raise_fault
 from decisionjax.mc._engine import Fault
 from decisionjax.mc._function import Candidates
 from decisionjax.mc._interval import Interval
-from decisionjax.mc._losses import python_values, read_loss
+from decisionjax.mc._losses import read_loss
+from decisionjax.mc._rows import python_values
 from decisionjax.mc._sites import Address, Sites, check_addresses, spell
 from decisionjax.mc._sources import ModelSource, is_genjax, model_source
+from decisionjax.mc._staging import compiled
 from decisionjax.mc._table import Table
+from decisionjax.mc._widths import in_enough_bits, prefer_64_bits
 
 _BLOCK = 4096
 
@@ -60,6 +63,16 @@ def tabulate(
         raise TypeError("tabulate needs a finite set of actions. For an Interval, use mc.decide.")
     observe = [observe] if isinstance(observe, str) else observe
     seen = [address if isinstance(address, tuple) else (address,) for address in observe]
+    likelihood, table, prior, names = _tables(model, loss, args, seen, states, actions, max_size)
+    return Problem(likelihood, table, **names), jnp.asarray(prior)
+
+
+@in_enough_bits
+def _tables(
+    model: Any, loss: Any, args: tuple, seen: list[Address], states: Any, actions: Any, most: int
+) -> tuple[Any, Any, np.ndarray, dict[str, Any]]:
+    if callable(loss):
+        prefer_64_bits()
     source = model_source(model, jax.random.key(0), args)
     if is_traced(source.args, source.program):
         raise TypeError("tabulate cannot run under jit, vmap or grad. Call it outside them.")
@@ -68,7 +81,7 @@ def tabulate(
     zeros = {a: np.zeros(site.value.shape, np.int32) for a, site in sites.items()}
     scorer = model_source(model, source.key, args, _nest(zeros), exhaustive=True)
     read, labels = read_loss(loss, source.outcome, states, actions)
-    joint = _enumerate(scorer, sites, as_count(max_size, "max_size"))
+    joint = _enumerate(scorer, sites, as_count(most, "max_size"))
 
     if isinstance(read, Table):
         rows = np.asarray(jax.vmap(read.row)(joint.outcomes))
@@ -79,6 +92,9 @@ def tabulate(
         assert isinstance(read, Candidates)
         names, firsts, rows = _distinct(jax.tree.leaves(joint.outcomes))
         table = jax.vmap(read.of)(jax.tree.map(lambda x: x[firsts], joint.outcomes))
+        if not is_traced(table):
+            table = np.asarray(table)
+            raise_fault(np.asarray(Fault.LOSS_NOT_FINITE * np.isnan(table).any()), source)
     prior = np.bincount(rows, joint.mass, minlength=len(table))
 
     likelihood = readings = None
@@ -91,16 +107,16 @@ def tabulate(
         readings, _, columns = _distinct([joint.choices[address] for address in seen])
         likelihood = np.zeros((len(prior), len(readings)))
         np.add.at(likelihood, (rows, columns), joint.mass / prior[rows])
-    problem = Problem(likelihood, table, states=names, observations=readings, actions=labels)
-    return problem, jnp.asarray(prior / prior.sum())
+    axes = {"states": names, "observations": readings, "actions": labels}
+    return likelihood, table, prior / prior.sum(), axes
 
 
-@jax.jit
+@compiled
 def _one_draw(source: ModelSource) -> list[Any]:
     return source.run(jnp.uint32(0))[1]
 
 
-@jax.jit
+@compiled
 def _score(scorer: ModelSource, assignments: Any) -> tuple[Any, list[Array]]:
     def one(observed: Any) -> tuple[Any, list[Array]]:
         source, index = replace(scorer, observed=observed), jnp.uint32(0)
@@ -162,7 +178,7 @@ def _enumerate(scorer: ModelSource, sites: Sites, max_size: int) -> _Joint:
     if not draws.valid.all():
         raise ValueError(
             "model has invalid parameters for some of its choices, such as NaN or a probability "
-            "above 1. Check its arguments."
+            "above 1, or an index out of range or an integer that overflows. Check its arguments."
         )
     mass = np.exp(draws.log_weight.astype(np.float64))
     if not abs(mass.sum() - 1) < math.sqrt(np.finfo(draws.log_weight.dtype).eps) * 3:
@@ -197,7 +213,7 @@ def _distinct(arrays: list[np.ndarray]) -> tuple[tuple[Hashable, ...], np.ndarra
 
 def _row_names(loss: Any, states: Any) -> Any:
     """A data frame's own row names where it has them in words, and otherwise the outcomes."""
-    index = loss.index.tolist() if is_pandas(loss, "DataFrame") else None
+    index = read_table(loss, "loss")[1]
     if states is None or (index and all(isinstance(name, str) for name in index)):
         return index
     return [
