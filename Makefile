@@ -25,7 +25,8 @@ test: .venv/ready
 test-slow: .venv/ready
 	.venv/bin/python $(PYTEST) -m slow
 
-# XLA's faults differ by version, so the tests that need no GenJAX also run at both ends.
+# XLA's faults differ by version, so the tests that need no GenJAX also run at both ends:
+# on every lower bound in pyproject.toml, and on the newest JAX.
 test-oldest test-newest: test-%: .venv-%/ready
 	.venv-$*/bin/python $(PYTEST) -m 'not slow'
 
@@ -48,7 +49,7 @@ benchmark: .venv-benchmark/ready
 	$(call environment,$(PYTHON),$(PINNED) -r requirements/peers.txt)
 
 .venv-oldest/ready: $(SPECIFICATION)
-	$(call environment,$(PYTHON_OLDEST),-e . jax==0.10.2 -r requirements/test.txt)
+	$(call environment,$(PYTHON_OLDEST),-c requirements/oldest.txt -e . -r requirements/test.txt)
 
 .venv-newest/ready: $(SPECIFICATION)
 	$(call environment,$(PYTHON),-e . 'jax>=0.12' -r requirements/test.txt)

@@ -18,6 +18,7 @@ from decisionjax._matching import Labels, align, as_label, labels_of
 
 _SCALARS = (numbers.Number, np.number, np.bool_, np.datetime64, str, bytes, type(None))
 _ARRAYS = (jax.Array, jax.core.Tracer, np.memmap, np.matrix, range, array.array, memoryview)
+_ROW_HEADINGS = ("state", "states", "actual", "truth", "", "unnamed: 0")
 
 
 class Labelled(NamedTuple):
@@ -48,6 +49,8 @@ def unpack(value: Any, name: str) -> Labelled:
     """`value` taken apart. A dict's keys label the first axis, and a frame's columns the last."""
     if type(value) is np.ndarray and value.dtype.names is None:
         return _bare(value)
+    if isinstance(value, Labelled):
+        return value
     if isinstance(value, _ARRAYS + _SCALARS):
         return _bare(value if isinstance(value, jax.Array) else _stack(value, name))
     if isinstance(value, np.ma.MaskedArray):
@@ -166,9 +169,9 @@ def _coordinate(value: Any, dim: Hashable, name: str) -> Labels:
 
 
 def _is_naming(heading: Hashable, column: Any) -> bool:
-    """Whether a column names the rows: it is headed "state", or holds text or dates."""
+    """Whether a column names the rows: it is headed as states or an index, or holds text."""
     values = np.asarray(column)
-    if str(heading).lower() in ("state", "states") or values.dtype.kind in "USMT":
+    if str(heading).lower() in _ROW_HEADINGS or values.dtype.kind in "USMT":
         return True
     return values.dtype == object and not any(
         isinstance(x, numbers.Number | None) for x in values.ravel()

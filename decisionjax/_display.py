@@ -59,10 +59,21 @@ class Table(NamedTuple):
     def frame(self) -> Any:
         import pandas as pd
 
-        levels = [pd.Index(list(own), name=name, tupleize_cols=False) for name, own in self.axes]
-        index = pd.MultiIndex.from_product(levels) if len(levels) > 1 else next(iter(levels), None)
-        frame = pd.DataFrame(dict(enumerate(np.ravel(x) for _, x in self.columns)), index=index)
-        frame.columns = pd.Index([name for name, _ in self.columns], tupleize_cols=False)
+        def index(labels: Sequence[Hashable], name: str | None) -> Any:
+            widths = {len(label) if isinstance(label, tuple) else 0 for label in labels}
+            if len(widths) > 1 or max(widths, default=0) < 2:
+                return pd.Index(list(labels), name=name, tupleize_cols=False)
+            names = [name and f"{name} {level}" for level in range(max(widths))]
+            return pd.MultiIndex.from_tuples(labels, names=names)
+
+        axes = [index(labels, name) for name, labels in self.axes]
+        rows = next(iter(axes), None)
+        if len(axes) > 1:
+            spread = [axis[at.ravel()] for axis, at in zip(axes, np.indices(self.shape))]
+            levels = [axis.get_level_values(i) for axis in spread for i in range(axis.nlevels)]
+            rows = pd.MultiIndex.from_arrays(levels)
+        frame = pd.DataFrame(dict(enumerate(np.ravel(x) for _, x in self.columns)), index=rows)
+        frame.columns = index([name for name, _ in self.columns], None)
         return frame
 
 

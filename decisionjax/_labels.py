@@ -64,13 +64,21 @@ def arranged(table: Labelled, *roles: str) -> Labelled:
     return table
 
 
+def _is_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) and not is_instance(value, "xarray", "Dataset")
+
+
+def require_not_dict(table: Any, name: str) -> None:
+    if _is_dict(table):
+        raise TypeError(f"{name} is a dict, whose keys may be rows or columns; give a data frame")
+
+
 def read_table(
     table: Any, name: str, roles: tuple[str, str] = ("state", "action")
 ) -> tuple[Numbers, Labels, Labels]:
     """An array's numbers, with the labels of its last two axes, which play `roles`."""
-    if isinstance(table, Mapping) and not is_instance(table, "xarray", "Dataset"):
-        raise TypeError(f"{name} is a dict, whose keys may be rows or columns; give a data frame")
-    found = arranged(table if isinstance(table, Labelled) else unpack(table, name), *roles)
+    require_not_dict(table, name)
+    found = arranged(unpack(table, name), *roles)
     rows, columns = (None, None, *found.labels)[-2:]
     numbers = as_numbers(found.values, name)
     return numbers, distinct(rows, f"{name}'s index"), distinct(columns, f"{name}'s header")
@@ -104,8 +112,7 @@ def _states_along(
     found = unpack(value, name)
     if not any(found.labels) and not any(found.names):
         return as_numbers(found.values, name), None
-    is_dict = isinstance(value, Mapping) and not is_instance(value, "xarray", "Dataset")
-    axis = 0 if is_dict else _state_axis(found, place, states, name)
+    axis = 0 if _is_dict(value) else _state_axis(found, place, states, name)
     # Only pandas and xarray have vectors with labels. Elsewhere one is a frame's single column.
     is_column = found.values.shape[1:] == (1,) and found.labels[1] and found.names[1] is None
     if is_column and axis == 0 and (place == -1 or not is_instance(value, "pandas", "DataFrame")):

@@ -8,7 +8,13 @@ from jaxtyping import Array
 
 from decisionjax._arrays import Numbers, constant, default_float, is_traced, namespace, spoil
 from decisionjax._checks import as_indices, require_axes
-from decisionjax._labels import Labels, align, as_labels, matching, positions, read_table
+from decisionjax._labels import Labels, align, as_labels, matching, positions
+from decisionjax._misreads import (
+    read_state_table,
+    require_no_margins,
+    require_one_state_axis,
+    require_plain_counts,
+)
 from decisionjax._pytree import pytree, replace, static
 from decisionjax.experiments._base import Experiment
 from decisionjax.experiments._tables import Dense, from_probabilities, in_order
@@ -40,12 +46,13 @@ class Problem:
     """What can be observed in each state, and what each action then costs.
 
     Args:
-        likelihood: `[state, observation]` as an array or DataFrame, an experiment from
-            `decisionjax.experiments`, or None for a decision without data.
-        loss: `[state, action]` as an array or DataFrame, or a loss from `decisionjax.losses`.
+        likelihood: `[state, observation]` as an array, data frame or xarray, an experiment
+            from `decisionjax.experiments`, or None for a decision without data.
+        loss: `[state, action]` in the same forms, or a loss from `decisionjax.losses`.
         states, observations, actions: Labels. They name the axes of arrays, and set the order of
             inputs that have labels of their own.
         normalize: Divide each row of the likelihood by its sum, for counts or rounded rows.
+            A table that looks transposed, or seems to hold totals or scores, is refused.
 
     >>> problem = Problem([[0.8, 0.2], [0.2, 0.8]], [[0, 3], [10, 1]], actions=["eat", "compost"])
     >>> problem.n_states, problem.n_observations, problem.actions
@@ -68,10 +75,16 @@ class Problem:
         normalize: bool = False,
     ) -> None:
         states = as_labels(states, "states")
-        split, actions = _read_loss(loss, as_labels(actions, "actions"))
-        experiment, observations = _read_likelihood(
-            likelihood, states, as_labels(observations, "observations"), normalize, split.n_states
-        )
+        split, actions, loss_axes = _read_loss(loss, states, as_labels(actions, "actions"))
+        observations = as_labels(observations, "observations")
+        if likelihood is None:
+            experiment: Experiment = no_data(split.n_states)
+        elif isinstance(likelihood, Experiment):
+            experiment, observations = _ordered_experiment(likelihood, observations)
+        else:
+            experiment, observations = _read_likelihood(
+                likelihood, states, observations, normalize, loss_axes
+            )
         states = states or experiment.states or split.states
         experiment = in_order(experiment, states, "likelihood")
         if split.states not in (None, states):
@@ -133,36 +146,49 @@ def _require_count(labels: Labels, count: int | None, name: str) -> None:
         raise ValueError(f"{name} has {len(labels)} labels, but the problem has {count} {name}")
 
 
-def _read_loss(loss: Any, actions: Labels) -> tuple[Loss, Labels]:
+def _read_loss(loss: Any, named: Labels, actions: Labels) -> tuple[Loss, Labels, Any]:
     if isinstance(loss, Loss):
-        return loss, actions
+        return loss, actions, (None, None)
     if callable(loss):
         raise TypeError("loss is a function; turn it into a table with losses.tabulate")
-    table, states, own = read_table(loss, "loss")
-    require_axes(table, "loss", "state", "action")
-    _require_count(own or actions, table.shape[1], "actions")
-    split = from_table(align(table, own, actions, "loss", 1), (states, actions or own))
-    return replace(split, states=states), actions or own
+    table, states, actions, axes = _read_table(loss, "loss", "action", named, actions)
+    return replace(from_table(table, (states, actions)), states=states), actions, axes
+
+
+def _read_table(
+    given: Any, name: str, across: str, named: Labels, wanted: Labels
+) -> tuple[Numbers, Labels, Labels, Any]:
+    """A table with its columns in the order `wanted`, its own states, its columns and its axes."""
+    table, states, own, axes = read_state_table(given, name, across)
+    require_axes(table, name, "state", across)
+    if wanted and own == tuple(range(len(wanted))) and set(wanted).isdisjoint(own):
+        own = None  # A frame's default header only counts the columns.
+    _require_count(own or wanted, table.shape[1], f"{across}s")
+    table = align(table, own, wanted, name, 1)
+    require_no_margins(table, name, states or named, wanted or own)
+    return table, states, wanted or own, axes
+
+
+def _ordered_experiment(experiment: Experiment, observations: Labels) -> tuple[Experiment, Labels]:
+    own = getattr(experiment, "observations", None)
+    if own is None or observations in (None, own):
+        return experiment, observations or own
+    order = matching(own, observations or (), "likelihood")
+    return jax.tree.map(lambda leaf: leaf[..., order], experiment), observations
 
 
 def _read_likelihood(
-    likelihood: Any, named: Labels, observations: Labels, normalize: bool, n_states: int
+    likelihood: Any, named: Labels, observations: Labels, normalize: bool, loss_axes: Any
 ) -> tuple[Experiment, Labels]:
-    if likelihood is None:
-        return no_data(n_states), observations
-    if isinstance(likelihood, Experiment):
-        own = getattr(likelihood, "observations", None)
-        if own is None or observations in (None, own):
-            return likelihood, observations or own
-        order = matching(own, observations or (), "likelihood")
-        return jax.tree.map(lambda leaf: leaf[..., order], likelihood), observations
-    table, states, own = read_table(likelihood, "likelihood")
-    require_axes(table, "likelihood", "state", "observation")
-    _require_count(own or observations, table.shape[1], "observations")
-    table = align(table, own, observations, "likelihood", 1)
+    table, states, observations, axes = _read_table(
+        likelihood, "likelihood", "observation", named, observations
+    )
+    require_one_state_axis(axes, loss_axes)
     rows = states or (named if named and len(named) == len(table) else None)
-    experiment = from_probabilities(table, (rows, observations or own), normalize)
-    return replace(experiment, states=states), observations or own
+    if normalize:
+        require_plain_counts(table, rows, observations)
+    experiment = from_probabilities(table, (rows, observations), normalize)
+    return replace(experiment, states=states), observations
 
 
 def _is_whole(experiment: Experiment) -> Any:

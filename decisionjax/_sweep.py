@@ -11,7 +11,6 @@ import numpy as np
 from decisionjax._arrays import default_float, is_traced
 from decisionjax._batch import as_priors, refuse
 from decisionjax._bayes import bayes_risk_kernel
-from decisionjax._labels import is_pandas
 from decisionjax._problem import Problem, placed
 from decisionjax._tiles import on_cpu
 
@@ -22,7 +21,7 @@ def sweep(problem: Problem, priors: Any, *, out: Any = None, progress: bool = Tr
     This is a host loop, so it cannot be traced.
 
     Args:
-        priors: An array, DataFrame or memory map of shape `[..., state]`, or an iterable of
+        priors: An array, data frame or memory map of shape `[..., state]`, or an iterable of
             blocks `[prior, state]` of any sizes.
         out: An array or memory map with one entry for each prior, to fill and return.
         progress: Show a bar once the run has taken two seconds.
@@ -62,7 +61,8 @@ def _as_blocks(
 
     def read(block: Any) -> np.ndarray:
         # Plain arrays are converted a chunk at a time, which a memory map needs.
-        if isinstance(block, np.ndarray) and block.shape[-1:] == (problem.n_states,):
+        is_plain = type(block) in (np.ndarray, np.memmap) and block.dtype.kind in "fiub"
+        if is_plain and block.shape[-1:] == (problem.n_states,):
             return block
         return np.asarray(as_priors(block, problem.states, problem.n_states, "priors"))
 
@@ -72,7 +72,7 @@ def _as_blocks(
         else:
             yield from itertools.chain.from_iterable(map(rows, array))
 
-    whole = hasattr(priors, "shape") or isinstance(priors, Mapping) or is_pandas(priors, "Series")
+    whole = isinstance(priors, Mapping) or hasattr(priors, "shape") or hasattr(priors, "_fields")
     if whole or not isinstance(priors, Iterable):
         array = read(priors)
         return rows(array), array.shape[:-1]

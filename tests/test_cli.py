@@ -4,8 +4,10 @@ import csv
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 import decisionjax as dj
-from decisionjax._cli import _commands, _write
+from decisionjax._cli import _commands, _grid, _is_private, _write
 
 TABLES = "--likelihood sniff.csv --loss loss.csv"
 SWEEP = f"sweep {TABLES} --priors priors.csv"
@@ -105,6 +107,42 @@ def test_a_failed_write_leaves_the_old_output(monkeypatch):
     before = set(os.listdir())
     assert "No space left" in run(f"{SWEEP} --out risks.csv", 1)
     assert Path("risks.csv").read_text() == "old" and set(os.listdir()) == before
+
+
+def test_a_failed_npy_write_names_the_file(monkeypatch):
+    def full(*_):
+        raise OSError("24 requested and 0 written")
+
+    monkeypatch.setattr(np, "save", full)
+    assert "risks.npy cannot be written: 24" in run(f"{SWEEP} --out risks.npy", 1)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="signals")
+def test_an_interrupted_query_ends_quietly(monkeypatch):
+    def endless(self, database, copy):
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        database.execute("SELECT sum(hash(range)) FROM range(20000000000)").fetchall()
+
+    monkeypatch.setattr(_grid.Grid, "__init__", endless)
+    # A job started in the background inherits a handler that ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert run(f"solve {TABLES}", 1).strip() == "Aborted!"
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="permissions")
+def test_the_cache_must_be_the_users_own(tmp_path, monkeypatch):
+    folder = tmp_path / "above" / "cache"
+    assert _is_private(folder)
+    for path, mode in ((folder, 0o770), (folder, 0o1777), (folder.parent, 0o777)):
+        path.chmod(mode)
+        assert not _is_private(folder)
+        path.chmod(0o755)
+    assert _is_private(folder)
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    assert not _is_private(folder)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import decisionjax as dj
-from decisionjax._cli._read import read_priors, read_problem
+from decisionjax._cli._problem import read_problem
+from decisionjax._cli._read import read_priors
 
 BENTO = dj.Problem(None, [[0, 3], [10, 1]], states=["fresh", "stale"])
 
@@ -103,7 +104,8 @@ def test_a_prior_runs_down_or_across(save, text):
         ("fresh,stale\n0.5,0.5\n0.5,\n", "row 2 below the header, column 'stale'"),
         ("fresh,stale\n0.5,0.5\n0,5,0,5\n", "more cells"),
         ("fresh,stale\n" + "1,0\n" * 3000 + "1,0,,,1\n", "cannot be told apart"),
-        ("0.5,0.5\n0.1,0.9\n0.2,0.8\n", "lacks the label 'fresh'"),
+        ("stale,fresh\n" + "1,0\n" * 3000 + '"1,0\n0,1\n', "unclosed quote"),
+        ("0.5,0.5\n0.1,0.9\n0.2,0.8\n", "has no header"),
         ("state,p\nfresh,1.2\nstale,-0.2\n", "prior['stale'] is -0.2"),
     ],
     ids=lambda text: text[:30],
@@ -111,3 +113,55 @@ def test_a_prior_runs_down_or_across(save, text):
 def test_bad_priors_are_named(save, text, cause):
     with pytest.raises(ValueError, match=r"priors\.csv.*" + re.escape(cause)):
         read_priors(save("priors.csv", text), BENTO)
+
+
+ZERO_ONE = "s,a,b\na,0,1\nb,1,0\n"
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "loss", "cause"),
+    [
+        ("s,Total,a,b\na,100,80,20\nb,100,30,70\n", ZERO_ONE, "column 'Total' is the sum"),
+        ("s,a,b,Σύνολο\na,80,20,100\nb,30,70,100\n", ZERO_ONE, "is the sum"),
+        ("s,a,b,Recall\na,80,20,80%\nb,30,70,70%\n", ZERO_ONE, "column 'Recall'"),
+        ("s,a,b\na,80,20\nb,30,70\nTotal,110,90\n", ZERO_ONE, "row 'Total' is the sum"),
+        ("Predicted\\Actual,a,b\na,95,40\nb,6,70\n", ZERO_ONE, "transposed"),
+        ("Actual → / Predicted ↓,a,b\na,95,40\nb,6,70\n", ZERO_ONE, "transposed"),
+        (",Actual,\n,a,b\na,95,40\nb,6,70\n", ZERO_ONE, "transposed"),
+        ("s,a,b\na,95,40\nb,5,60\n", ZERO_ONE, "transposed"),
+        ("a,1,0\nb,.2,.8\nc,.5,.5\n", "a,0,100\nb,10,0\nc,5,0\n", "no header"),
+        ("0,9,1\n1,2,8\n2,5,5\n", "0,0,100\n1,10,0\n2,5,0\n", "no header"),
+        ("a,0,0,1\nb,1,0,0\nc,0,1,0\n", ZERO_ONE, "no header"),
+        ("c,1,2\na,3,9\nb,5,1\n", ZERO_ONE + "c,1,1\n", "no header"),
+        ("x,y,z\n0,1,4\n0,3,9\n", ZERO_ONE, "add a column of names"),
+        ("x,y\n80,20\n30,70\n", ZERO_ONE, "add a column of names"),
+        ("80,20\n30,70\n", ZERO_ONE, "no header"),
+    ],
+)
+def test_misread_tables_are_refused(save, likelihood, loss, cause):
+    with pytest.raises(ValueError, match=r"seen\.csv.*" + re.escape(cause)):
+        read_problem(save("seen.csv", likelihood), save("loss.csv", loss), normalize=True)
+
+
+@pytest.mark.parametrize("corner", ["", "state", "Actual\\Predicted"])
+def test_numbers_can_be_headings(save, corner):
+    text = f"{corner},0,1\na,1,0\nb,0,1\n"
+    assert problem(save, text, text).states == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("separator", "labels"),
+    [(",", ("0|1|1", "1|0|0")), (";", ("1,2,3,4", "a,b,c,d")), ("\t", ("a;1;2", "b,1,2"))],
+)
+def test_only_one_separator_separates(save, separator, labels):
+    rows = [("s", *labels), (labels[0], "1", "0"), (labels[1], "0", "1")]
+    text = "\n".join(map(separator.join, rows))
+    found = problem(save, text, text)
+    assert found.states == found.observations == labels
+
+
+def test_a_wide_file(save):
+    header = ",".join(f"a{j}" for j in range(5000))
+    row = ",".join(map(str, range(5000)))
+    found = problem(save, f"s,{header}\nfresh,{row}\nstale,{row}\n")
+    assert found.actions[-1] == "a4999" and (found.loss == np.arange(5000)).all()

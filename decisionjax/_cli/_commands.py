@@ -12,7 +12,8 @@ import numpy as np
 
 import decisionjax as dj
 from decisionjax._cli import _demo
-from decisionjax._cli._read import read_priors, read_problem
+from decisionjax._cli._problem import read_problem
+from decisionjax._cli._read import read_priors
 from decisionjax._cli._write import replacing, write_risks
 from decisionjax._display import View
 from decisionjax._views import view
@@ -53,6 +54,10 @@ class _Commands(click.Group):
             raise
         except (ValueError, OSError, ImportError, MemoryError, dj.ConvergenceError) as error:
             raise click.ClickException(str(error) or "out of memory") from None
+        except RuntimeError as error:
+            if isinstance(error.__context__, KeyboardInterrupt):  # DuckDB wraps it.
+                raise click.Abort from None
+            raise
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -9,7 +9,7 @@ import numpy as np
 from click import echo
 
 import decisionjax as dj
-from decisionjax._cli._read import read_problem
+from decisionjax._cli._problem import read_problem
 
 _DATA = Path(dj.__file__).with_name("data")
 

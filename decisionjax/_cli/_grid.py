@@ -1,9 +1,11 @@
 """A CSV file as a grid of cells, each with its text and the number that it spells."""
 
 import contextlib
+import csv
 import itertools
 import re
 import shutil
+import statistics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +14,27 @@ import duckdb
 import numpy as np
 
 _DIALECT = """header=false, quote='"', escape='"', comment='', null_padding=true, parallel=false"""
-# One comma between digits, in a cell that semicolons or tabs bound.
-_DECIMAL_COMMA = re.compile(r"(?m)(?<![^;\t\n])([^,;\t\n]*\d),(?=\d[^,;\t\n]*(?:[;\t]|$))")
+_END_MARK = -7e-297
+_NUMBER_LIKE = re.compile(r"[\s+\-−]*[.,]?\d[\d.,\s'’]*(e[+\-−]?\d+)?\s*%?\s*", re.IGNORECASE)
+
+
+def _separator(lines: list[str]) -> str:
+    """Whichever of tab, semicolon and comma makes the most rows of numbers of one width."""
+
+    def fit(separator: str) -> int:
+        rows = [row for row in csv.reader(lines, delimiter=separator) if len(row) > 1]
+        filled = [[cell for cell in row[1:] if cell.strip()] for row in rows]
+        widths = [
+            len(row)
+            for row, cells in zip(rows, filled)
+            if cells and _NUMBER_LIKE.fullmatch(cells[-1]) and not row[0].endswith((",", ";"))
+        ]
+        usual = statistics.mode(widths) if widths else 0
+        return len(widths) + sum(len(row) == usual for row in rows)
+
+    fits = {separator: fit(separator) for separator in "\t;," if any(separator in x for x in lines)}
+    # In a tie the commas are decimal.
+    return max(fits, key=fits.__getitem__) if any(fits.values()) else ","
 
 
 def _trimmed(cell: str) -> str:
@@ -41,12 +62,10 @@ class Grid:
     def __init__(self, database: duckdb.DuckDBPyConnection, copy: Path) -> None:
         with copy.open(encoding="utf-8") as file:
             lines = list(itertools.islice(file, 2000))
-        # The sniffer prefers whatever gives most columns, so it must not see decimal commas.
-        sample = copy.with_name("sample.csv")
-        sample.write_text(_DECIMAL_COMMA.sub(r"\1", "".join(lines)), encoding="utf-8")
-        sniff = f"SELECT Delimiter FROM sniff_csv(?, all_varchar=true, {_DIALECT})"
-        sniffed = database.execute(sniff, [str(sample)]).fetchall()[0][0]
-        self.separator = sniffed if any(sniffed in line for line in lines) else ","
+        self.separator = _separator(lines)
+        # DuckDB drops all that follows an unclosed quote without a word, so the end is marked.
+        with copy.open("a", encoding="utf-8") as file:
+            file.write(f"\n{_END_MARK}\n")
 
         # Left to detect the width too, DuckDB drops the rows above a longer one without a word.
         width = 2 + max(line.count(self.separator) for line in lines)
@@ -64,17 +83,20 @@ class Grid:
                 {_number(",", ".")} AS comma FROM (SELECT {spelled} AS cell FROM ({cells}))""",
             [self._path],
         ).fetchnumpy()
+        if found["point"][-width:][:1].tolist() != [_END_MARK]:
+            raise csv.Error
         self.filled, self.with_point, self.with_comma = (
-            np.asarray(found[name]).reshape(-1, width) for name in ("filled", "point", "comma")
+            np.asarray(found[name]).reshape(-1, width)[:-1] for name in ("filled", "point", "comma")
         )
 
     def row(self, index: int) -> list[str]:
-        query = f"SELECT {_text('COLUMNS(*)')} FROM {self._source} LIMIT 1 OFFSET {index}"
-        return list(self._database.execute(query, [self._path]).fetchall()[0])
+        line = f"SELECT * FROM {self._source} LIMIT 1 OFFSET {index}"
+        query = f"SELECT {_text('raw')} FROM (SELECT unnest([*COLUMNS(*)]) AS raw FROM ({line}))"
+        return [cell for (cell,) in self._database.execute(query, [self._path]).fetchall()]
 
     def column(self, index: int) -> np.ndarray:
         query = f"SELECT {_text(f'c{index}')} AS cell FROM {self._source}"
-        return np.asarray(self._database.execute(query, [self._path]).fetchnumpy()["cell"])
+        return np.asarray(self._database.execute(query, [self._path]).fetchnumpy()["cell"])[:-1]
 
 
 def _text(cell: str) -> str:
@@ -93,9 +115,13 @@ def open_grid(path: Path) -> Iterator[Grid]:
             if not copy.stat().st_size:
                 raise ValueError(f"{path} is empty")
             yield Grid(database, copy)
+        except OSError as error:
+            raise ValueError(f"{path} cannot be read: {error.strerror}") from None
         except UnicodeDecodeError:
             raise ValueError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
-        except duckdb.Error as error:
+        except duckdb.InterruptException:
+            raise KeyboardInterrupt from None
+        except (duckdb.Error, csv.Error) as error:
             line = re.search(r"on Line: (\d+)", str(error))
             raise ValueError(
                 f"{path}{f', line {line[1]}' if line else ''}: the cells cannot be told apart; "

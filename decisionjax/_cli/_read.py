@@ -1,4 +1,4 @@
-"""Labelled tables of numbers, a problem and priors, from the user's files."""
+"""Labelled tables of numbers, and priors, from the user's files."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decisionjax import losses
 from decisionjax._checks import require_distributions
 from decisionjax._cli._grid import Grid, open_grid
 from decisionjax._labels import as_labels
@@ -31,7 +30,7 @@ class _Layout(NamedTuple):
     first_is_number: np.ndarray
 
 
-def _locate(grid: Grid, path: Path) -> _Layout:
+def locate(grid: Grid, path: Path) -> _Layout:
     """Leave out empty rows and columns, and titles: the rows above that are too short."""
     is_number = np.isfinite(grid.with_point) | np.isfinite(grid.with_comma)
     if not is_number.any():
@@ -89,7 +88,7 @@ def _numbers(
     return comma if has_commas and not has_points else np.where(by_point, point, comma)
 
 
-def _table(grid: Grid, path: Path, layout: _Layout, *, named: bool, headed: bool = True) -> Table:
+def table_in(grid: Grid, path: Path, layout: _Layout, *, named: bool, headed: bool = True) -> Table:
     """The table, whose first column holds labels if `named`, and first row if `headed`."""
     rows, columns = layout.rows[int(headed) :], layout.columns[int(named) :]
     header = layout.first[int(named) :] if headed else ["probability"]
@@ -100,6 +99,8 @@ def _table(grid: Grid, path: Path, layout: _Layout, *, named: bool, headed: bool
         )
     if "" in header:
         raise ValueError(f"{path}: column {columns[header.index('')] + 1} has no heading")
+    if headed and len(set(header)) < len(header) and layout.first_is_number[int(named) :].all():
+        raise no_header(path, layout.first)
     as_labels(header, f"{path}: the header")
     names = grid.column(layout.columns[0])[rows].tolist() if named else None
 
@@ -110,63 +111,19 @@ def _table(grid: Grid, path: Path, layout: _Layout, *, named: bool, headed: bool
     return Table(_numbers(grid, rows, columns, place), names, header, layout.first[0] * named)
 
 
-def _states(table: Table, path: Path) -> Sequence[str]:
+def no_header(path: Path, first: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"{path} has no header: its first row, {listing(first)}, looks like data; add a header "
+        "above it, or if it is the header, empty its first cell"
+    )
+
+
+def state_names(table: Table, path: Path) -> Sequence[str]:
     names = table.rows or []
     if "" in names:
         raise ValueError(f"{path}: row {names.index('') + 1} below the header has no label")
     as_labels(names, f"{path}: the first column")
     return names
-
-
-def _read_by_state(path: Path) -> Table:
-    with open_grid(path) as grid:
-        layout = _locate(grid, path)
-        table = _table(grid, path, layout, named=True)
-        top = np.fmin(
-            *(x[layout.rows[0], layout.columns[1:]] for x in (grid.with_point, grid.with_comma))
-        )
-    is_distribution = abs(top.sum() - 1) < 1e-3 and ((top > 0) & (top < 1)).all()
-    if (
-        layout.first_is_number[1:].all()
-        and table.corner
-        and (is_distribution or len(table.values) == 1)
-    ):
-        raise ValueError(
-            f"{path}: the first row, {listing(layout.first)}, looks like data; add a header above "
-            "it, or if it is the header, empty its first cell"
-        )
-    for kind, labels, lines in (
-        ("row", _states(table, path), table.values),
-        ("column", table.columns, table.values.T),
-    ):
-        is_named_so = re.search(r"\btotals?\b|^sum$|^all$", labels[-1], re.IGNORECASE)
-        if is_named_so and len(lines) > 2 and np.allclose(lines[:-1].sum(0), lines[-1], 1e-3, 0):
-            raise ValueError(f"{path}: {kind} {labels[-1]!r} is the sum of the others; remove it")
-    return table
-
-
-def read_problem(likelihood: Path, loss: Path, *, normalize: bool, regret: bool = False) -> Problem:
-    """The problem in two CSV files, with its states in the order of the likelihood's rows."""
-    import pandas as pd
-
-    chances, costs = _read_by_state(likelihood), _read_by_state(loss)
-    states, own = chances.rows or [], costs.rows or []
-    try:
-        table = costs.values[matching(own, states, "its first column")]
-    except ValueError as error:
-        turned = set(states) == set(costs.columns) or set(own) == set(chances.columns)
-        hint = "; one of them may be transposed: rows must be states" if turned else ""
-        raise ValueError(f"{loss} does not match {likelihood}: {error}{hint}") from None
-    try:
-        return Problem(
-            pd.DataFrame(chances.values, states, chances.columns),
-            losses.regret(table) if regret else table,
-            actions=costs.columns,
-            normalize=normalize,
-        )
-    except ValueError as error:
-        fault = str(error).replace("normalize=True", "--normalize")
-        raise ValueError(f"{loss if fault.startswith('loss') else likelihood}: {fault}") from None
 
 
 def read_priors(path: Path, problem: Problem) -> Table:
@@ -175,18 +132,23 @@ def read_priors(path: Path, problem: Problem) -> Table:
     if path.suffix.lower() == ".npy":
         return Table(_map_array(path, len(states)), None, states)
     with open_grid(path) as grid:
-        layout = _locate(grid, path)
+        layout = locate(grid, path)
         first = layout.first
-        if len(first) == 2 and not set(states) <= set(first) and _runs_down(grid, layout, states):
+        is_down = (
+            len(first) == 2 and not set(states) <= set(first) and _runs_down(grid, layout, states)
+        )
+        if layout.first_is_number.all() and not (is_down or set(states) <= set(first)):
+            raise ValueError(f"{path} has no header that names the states {listing(states)}")
+        if is_down:
             headed = not (
                 first[0] in states
                 or (layout.first_is_number[1] and len(layout.rows) <= len(states))
             )
-            down = _table(grid, path, layout, named=True, headed=headed)
-            table = Table(down.values.T, None, _states(down, path))
+            down = table_in(grid, path, layout, named=True, headed=headed)
+            table = Table(down.values.T, None, state_names(down, path))
         else:
             named = first[0] not in states and len(first) > len(states)
-            table = _table(grid, path, layout, named=named)
+            table = table_in(grid, path, layout, named=named)
     values = table.values[:, matching(table.columns, states, str(path))]
     try:
         rows = table.rows or range(1, len(values) + 1)
@@ -201,12 +163,17 @@ def read_priors(path: Path, problem: Problem) -> Table:
 def _runs_down(grid: Grid, layout: _Layout, states: Sequence[str]) -> bool:
     """Whether a two-column table lists the states down its side, not along its header."""
     side = set(grid.column(layout.columns[0])[layout.rows])
-    return len(side.intersection(states)) >= len(set(layout.first).intersection(states))
+    listed = len(side.intersection(states))
+    if not listed and layout.first_is_number[0]:
+        return False
+    return listed >= len(set(layout.first).intersection(states))
 
 
 def _map_array(path: Path, n_states: int) -> np.ndarray:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
     except (ValueError, EOFError) as error:
         raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
     if (

@@ -33,11 +33,12 @@ def replacing(path: Path, *inputs: Path | None) -> Iterator[Path]:
         draft = Path(folder.name, "draft" + path.suffix.lower())
         try:
             yield draft
-        except duckdb.IOException as error:
-            raise ValueError(f"{path} cannot be written: {error}") from None
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        except (duckdb.IOException, OSError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise ValueError(f"{path} cannot be written: {reason}") from None
 
 
 def _as_text(label: str) -> str:

@@ -8,6 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from decisionjax._batch import as_priors, refuse
+from decisionjax._containers import unpack
+from decisionjax._labels import align
 from decisionjax._problem import Problem
 from decisionjax._risk import risk
 from decisionjax._rule import Rule
@@ -16,6 +18,14 @@ from decisionjax._views import NEGLIGIBLE, observation_axis
 from decisionjax.plot._style import COLOURS, axes, label_ticks, legend, line, plain
 
 _MARKERS = "osD^vPX"
+
+
+def _place_states(problem: Problem, points: Any) -> np.ndarray:
+    found, count = unpack(points, "points"), problem.n_states
+    if found.values.shape != (count,):
+        shape = found.values.shape
+        raise ValueError(f"points needs a number for each of {count} states, got {shape}")
+    return np.asarray(align(found.values, found.labels[0], problem.states, "points"))
 
 
 def _draw_risk(
@@ -31,8 +41,8 @@ def _draw_risk(
         label_ticks(ax.xaxis, problem.states or range(problem.n_states))
         if problem.n_states <= 30:
             style |= {"marker": _MARKERS[number % len(_MARKERS)], "markersize": 5, "linewidth": 0.8}
-    elif (x := np.asarray(points)).shape != risks.shape:
-        raise ValueError(f"points needs a number for each of {len(risks)} states, got {x.shape}")
+    else:
+        x = _place_states(problem, points)
     order = np.argsort(x)
     ax.set(xlabel="state", ylabel="risk")
     return ax.plot(x[order], risks[order], **style)[0], x, risks
@@ -114,7 +124,7 @@ def prior_and_risk(
     heights = 0.3 * weights[held] / weights.max()
     frame = ax.get_xaxis_transform()
     stems = ax.vlines(where, 0, heights, transform=frame, color=COLOURS[1], linewidth=4)
-    side = ax.secondary_yaxis("right", _prior_scale(ax, weights.max() / 0.3))
+    side = ax.secondary_yaxis("right", functions=_prior_scale(ax, weights.max() / 0.3))
     ticks = np.asarray(MaxNLocator(3).tick_values(0, weights.max()))
     side.set_ticks(ticks[ticks <= 1.1 * weights.max()])
     side.set_ylabel("probability", y=0.17)
