@@ -121,7 +121,7 @@ def test_a_failed_npy_write_names_the_file(monkeypatch):
 def test_an_interrupted_query_ends_quietly(monkeypatch):
     def endless(self, database, copy):
         threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
-        database.execute("SELECT sum(hash(range)) FROM range(20000000000)").fetchall()
+        database.execute("SELECT sum(hash(range)) FROM range(2000000000)").fetchall()
 
     monkeypatch.setattr(_grid.Grid, "__init__", endless)
     # A job started in the background inherits a handler that ignores the signal.

@@ -54,10 +54,6 @@ class _Commands(click.Group):
             raise
         except (ValueError, OSError, ImportError, MemoryError, dj.ConvergenceError) as error:
             raise click.ClickException(str(error) or "out of memory") from None
-        except RuntimeError as error:
-            if isinstance(error.__context__, KeyboardInterrupt):  # DuckDB wraps it.
-                raise click.Abort from None
-            raise
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -104,11 +104,25 @@ def _text(cell: str) -> str:
 
 
 @contextlib.contextmanager
+def connect() -> Iterator[duckdb.DuckDBPyConnection]:
+    """A quiet database that Ctrl-C stops."""
+    with duckdb.connect() as database:
+        try:
+            database.execute("SET enable_progress_bar = false")
+            yield database
+        except RuntimeError as error:
+            if str(error) == "Query interrupted":  # What DuckDB makes of a KeyboardInterrupt.
+                raise KeyboardInterrupt from None
+            raise
+        finally:
+            database.interrupt()  # Or closing would wait for the query's threads to finish.
+
+
+@contextlib.contextmanager
 def open_grid(path: Path) -> Iterator[Grid]:
     # DuckDB gets a copy, since it takes a name for a pattern or URL and reads a file many times.
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
+    with tempfile.TemporaryDirectory() as folder, connect() as database:
         copy = Path(folder, "table.csv")
-        database.execute("SET enable_progress_bar = false")
         try:
             with path.open(encoding="utf-8-sig") as source, copy.open("w", encoding="utf-8") as out:
                 shutil.copyfileobj(source, out)
@@ -119,8 +133,6 @@ def open_grid(path: Path) -> Iterator[Grid]:
             raise ValueError(f"{path} cannot be read: {error.strerror}") from None
         except UnicodeDecodeError:
             raise ValueError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
-        except duckdb.InterruptException:
-            raise KeyboardInterrupt from None
         except (duckdb.Error, csv.Error) as error:
             line = re.search(r"on Line: (\d+)", str(error))
             raise ValueError(

@@ -11,6 +11,7 @@ from pathlib import Path
 import duckdb
 import numpy as np
 
+from decisionjax._cli._grid import connect
 from decisionjax._cli._read import Table
 
 _BLOCK_CELLS = 2**23
@@ -61,8 +62,7 @@ def write_risks(path: Path, priors: Table, risks: np.ndarray) -> None:
     with path.open("w", encoding=encoding, newline="") as file:
         csv.writer(file, lineterminator="\n").writerow(map(_as_text, header))
     part, size = path.with_name("part.csv"), _BLOCK_CELLS // len(header)
-    with path.open("ab") as file, duckdb.connect() as database:
-        database.execute("SET enable_progress_bar = false")
+    with path.open("ab") as file, connect() as database:
         for start in range(0, len(risks), size):
             rows = slice(start, start + size)
             block = pd.DataFrame(np.column_stack([priors.values[rows], risks[rows]]))
