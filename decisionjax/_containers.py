@@ -18,7 +18,7 @@ from decisionjax._matching import Labels, align, as_label, labels_of
 
 _SCALARS = (numbers.Number, np.number, np.bool_, np.datetime64, str, bytes, type(None))
 _ARRAYS = (jax.Array, jax.core.Tracer, np.memmap, np.matrix, range, array.array, memoryview)
-_ROW_HEADINGS = ("state", "states", "actual", "truth", "", "unnamed: 0")
+_ROW_HEADINGS = ("state", "states", "", "unnamed: 0")
 
 
 class Labelled(NamedTuple):
@@ -182,7 +182,7 @@ def _frame(fields: Mapping[Hashable, Any], name: str) -> Labelled:
     """A frame with no index, whose rows are labelled by the columns that name them."""
     naming = [key for key, column in fields.items() if _is_naming(key, column)]
     if len(naming) == len(fields):
-        naming = naming[:-1]  # A rule's actions are text too.
+        naming = naming[:-1] if naming[-1:] == ["action"] else []  # Only a rule is all text.
     table = unpack({key: fields[key] for key in fields if key not in naming}, name).moved(0, -1)
     if not naming or table.values.ndim != 2:
         return table
@@ -193,7 +193,8 @@ def _frame(fields: Mapping[Hashable, Any], name: str) -> Labelled:
 
 def _pandas_frame(frame: Any, name: str) -> Labelled:
     counts_rows = is_instance(frame.index, "pandas", "RangeIndex") and frame.index.name is None
-    if counts_rows and frame.shape[1] > 1 and _is_naming(frame.columns[0], frame.iloc[:, 0]):
+    has_numbers = any(dtype.kind in "biuf" for dtype in frame.dtypes.iloc[1:])
+    if counts_rows and has_numbers and _is_naming(frame.columns[0], frame.iloc[:, 0]):
         frame = frame.set_index(frame.columns[0])
     labels = labels_of(frame.index), labels_of(frame.columns)
     return Labelled(frame.to_numpy(), labels, (frame.index.name, frame.columns.name))

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from decisionjax._arrays import Numbers, is_traced, namespace
@@ -113,10 +114,13 @@ def _states_along(
     if not any(found.labels) and not any(found.names):
         return as_numbers(found.values, name), None
     axis = 0 if _is_dict(value) else _state_axis(found, place, states, name)
-    # Only pandas and xarray have vectors with labels. Elsewhere one is a frame's single column.
+    # Outside pandas and xarray, a vector with labels is a frame's single column or row.
     is_column = found.values.shape[1:] == (1,) and found.labels[1] and found.names[1] is None
     if is_column and axis == 0 and (place == -1 or not is_instance(value, "pandas", "DataFrame")):
         return as_numbers(found.values[:, 0], name), distinct(found.labels[0], name)
+    is_row = found.values.shape[:-1] == (1,) and found.labels[1] and not found.labels[0]
+    if is_row and place == axis == 0 and found.names[0] is None:
+        return as_numbers(found.values[0], name), distinct(found.labels[1], name)
     found = found.moved(axis, place)
     return as_numbers(found.values, name), distinct(found.labels[place], name)
 
@@ -131,6 +135,59 @@ def read_priors(
 ) -> tuple[Numbers, Labels]:
     """Numbers whose last axis is the state, and its labels. `states` help to find that axis."""
     return _states_along(value, name, -1, states)
+
+
+def read_one_prior(value: Any, name: str) -> tuple[Numbers, Labels]:
+    """As `read_priors`, with a frame of one row taken for that row."""
+    prior, states = read_priors(value, name)
+    return prior[0] if states and prior.shape[:-1] == (1,) else prior, states
+
+
+def read_actions(actions: Any) -> tuple[Any, Labels]:
+    """A rule's actions, as an array of objects if they are labels, and its observations' labels."""
+    if _is_dict(actions):
+        entries = list(actions.values())
+        # NumPy would split a tuple, and turn a number beside text into text.
+        if any(isinstance(entry, tuple | str) for entry in entries):
+            return np.fromiter(entries, object), labels_of(list(actions))
+        return unpack(entries, "actions").values, labels_of(list(actions))
+    found = unpack(actions, "actions")
+    if found.labels[1:] == (("action",),):  # What `to_frame` gives.
+        return found.values[:, 0], distinct(found.labels[0], "actions")
+    if isinstance(actions, list | tuple) and found.values.dtype.kind == "U":
+        found = found._replace(values=np.array(actions, object))
+    found = arranged(found, "observation")
+    return found.values, distinct(found.labels[-1], "actions") if found.labels else None
+
+
+def is_lottery_table(rule: Any) -> bool:
+    """Whether a bare rule has an axis of actions that is labelled, or is named so."""
+    found = unpack(rule, "rule") if not _is_dict(rule) else None
+    if found is None or len(found.labels) < 2 or found.labels[1:] == (("action",),):
+        return False
+    if is_instance(rule, "xarray", "DataArray") and found.axis("action") is None:
+        return any(found.labels) and found.values.dtype.kind == "f"
+    return found.axis("action") is not None or (any(found.labels) and not isinstance(rule, list))
+
+
+def in_rows_of(batch: Any, values: Any, name: str, states: Labels) -> Any:
+    """`values` in the order of the rows of a batch of priors, if both have labels for those."""
+    if not hasattr(values, "__array__") or isinstance(values, np.ndarray | jax.Array):
+        return values
+    found, priors = unpack(values, name), unpack(batch, "prior")
+    if len(priors.labels) < 2 or not found.labels:
+        return found.values
+    axis = 0 if _is_dict(batch) else _state_axis(priors, -1, states, "prior")
+    rows, ordered = priors.moved(axis, 0), found.values
+    for at in range(-min(len(found.labels), len(rows.labels) - 1), 0):
+        if len({found.names[at], rows.names[at]} - {None}) > 1:
+            raise ValueError(
+                f"{name} runs along {found.names[at]!r}, but prior along {rows.names[at]!r}; "
+                "give them the same axes"
+            )
+        if rows.values.shape[at] > 1:
+            ordered = align(ordered, found.labels[at], rows.labels[at], name, at)
+    return ordered
 
 
 def read_together(**parameters: Any) -> tuple[list[Numbers], Labels]:

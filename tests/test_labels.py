@@ -7,6 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import xarray as xr
+from oracles import close
 
 import decisionjax as dj
 
@@ -14,6 +15,7 @@ STATES, OBSERVATIONS, ACTIONS = ["fresh", "stale"], ["fine", "off"], ["eat", "co
 CHANCES = pd.DataFrame([[0.8, 0.2], [0.3, 0.7]], STATES, OBSERVATIONS)
 COSTS = pd.DataFrame([[0, 3], [10, 1]], STATES, ACTIONS)
 PROBLEM = dj.Problem(CHANCES, COSTS)
+AXES = ("states", "observations", "actions")
 BELIEF = {"stale": 0.1, "fresh": 0.9}
 RISK = 0.1 * 0.3 * 10 + 0.9 * 0.2 * 3 + 0.1 * 0.7 * 1  # Eat if fine, and compost if off.
 
@@ -48,3 +50,113 @@ PRIORS = {
 @pytest.mark.parametrize("kind", PRIORS)
 def test_priors(kind):
     assert np.allclose(dj.bayes_risk(PROBLEM, PRIORS[kind]()), RISK)
+
+
+def tables(frame, across):
+    """The same table, with both axes reversed, in each container."""
+    frame = frame.iloc[::-1, ::-1]
+    array = xr.DataArray(frame.rename_axis(index="state", columns=across))
+    named = pl.DataFrame({"kind": list(frame.index), **frame.to_dict("list")})
+    return [named, named.lazy(), array, array.T, array.to_dataset(across), frame.reset_index()]
+
+
+@pytest.mark.parametrize("form", range(6))
+def test_tables(form):
+    chances, costs = tables(CHANCES, "observation")[form], tables(COSTS, "action")[form]
+    for problem in (dj.Problem(chances, COSTS), dj.Problem(CHANCES, costs)):
+        close(dj.bayes_risk(problem, BELIEF), RISK)
+        assert dj.decide(problem, BELIEF, "off").label == "compost"
+    close(dj.bayes_risk(dj.Problem(CHANCES, dj.losses.regret(costs)), BELIEF), RISK - 0.1)
+    twice = dj.losses.from_utility(dj.losses.from_utility(costs))
+    close(dj.bayes_risk(dj.Problem(CHANCES, twice), BELIEF), RISK)
+
+
+def test_a_column_headed_state_is_no_action():
+    loss = pl.DataFrame({"state": [1, 0], "eat": [10, 0], "compost": [1, 3]})
+    assert dj.decide(dj.Problem(None, loss), {0: 0.9, 1: 0.1}).label == "eat"
+
+
+@pytest.mark.parametrize("wrap", [vector, long, lambda x: pl.DataFrame([x])])
+def test_parameters_sets_and_paths(wrap):
+    coin = dj.experiments.binomial(1, wrap({"stale": 0.7, "fresh": 0.2}))
+    close(dj.bayes_risk(dj.Problem(coin, COSTS, states=STATES), [0.9, 0.1]), RISK)
+    box = dj.priors.box(0, wrap({"stale": 0.2, "fresh": 1.0}))
+    close(dj.worst_case(PROBLEM, [0, 0], box).prior, [0.8, 0.2])
+    close(dj.bayes_risk(PROBLEM, dj.priors.path(wrap(BELIEF), BELIEF, 2)), [RISK, RISK])
+
+
+def test_tabulate_keeps_labels():
+    sizes = pd.Series({"stale": 3, "fresh": 1})
+    loss = dj.losses.tabulate(lambda size, price: size * price, sizes, [1, 2])
+    problem = dj.Problem(CHANCES, loss, actions=["low", "high"])
+    assert problem.loss.tolist() == [[1, 2], [3, 6]]
+
+
+def test_sweep_matches_each_block():
+    blocks = [pl.DataFrame([BELIEF] * 2), vector(BELIEF), pd.DataFrame([BELIEF])]
+    close(dj.sweep(PROBLEM, iter(blocks)), [RISK] * 4)
+    for kind in PRIORS:
+        assert np.allclose(dj.sweep(PROBLEM, PRIORS[kind]()), RISK)
+
+
+class Tagged(np.ndarray):
+    tags = ("stale", "fresh")
+
+
+class Opaque:
+    def __array__(self, dtype=None, copy=None):
+        return np.array([0.1, 0.9])
+
+
+MASKED = np.ma.masked_equal([[0, -999.0], [1, 0]], -999)
+HALVES = np.ma.array([0.5, 0.5], mask=[0, 1])
+REFUSED = [
+    ("masked", lambda: dj.Problem(None, MASKED)),
+    ("masked", lambda: dj.Problem(None, list(MASKED))),
+    ("masked", lambda: dj.Problem(None, [[0, np.ma.masked], [1, 0]])),
+    ("masked", lambda: dj.experiments.binomial(3, HALVES)),
+    ("masked", lambda: dj.losses.tabulate(max, HALVES, [0])),
+    ("masked", lambda: dj.decide(PROBLEM, BELIEF, np.ma.array(OBSERVATIONS, mask=[0, 1]))),
+    ("cannot be read", lambda: dj.bayes_risk(PROBLEM, Opaque())),
+    ("cannot be read", lambda: dj.Problem(None, np.eye(2).view(Tagged))),
+    ("lacks the label 'fresh'", lambda: dj.bayes_risk(PROBLEM, vector({"stale": 0.1, "x": 0.9}))),
+    (
+        "'b' has no labels",
+        lambda: dj.bayes_risk(PROBLEM, xr.DataArray(np.eye(2), {"a": ["x", "y"]}, ["a", "b"])),
+    ),
+]
+
+
+@pytest.mark.parametrize(("message", "call"), REFUSED)
+def test_refused(message, call):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+@pytest.mark.parametrize("unit", ["D", "s", "ns"])
+def test_dates_stay_dates(unit):
+    days = np.array(["2024-01-02", "2024-01-01"], f"datetime64[{unit}]")
+    problem = dj.Problem(CHANCES.to_numpy(), COSTS.to_numpy(), **dict.fromkeys(AXES, days))
+    belief = pd.Series([0.1, 0.9], pd.to_datetime(days[::-1]))
+    for seen in (days[1], pd.Timestamp(days[1]), days[1:]):
+        decision = dj.decide(problem, belief, seen)
+        assert pd.Timestamp(np.ravel(decision.label)[0]) == pd.Timestamp("2024-01-01")
+    rule = dj.bayes_rule(problem, belief)
+    assert "2024-01-02" in repr(rule)
+    assert (pd.to_datetime(rule.to_frame().index) == days).all()
+
+
+def nested():
+    seen = pd.MultiIndex.from_product([["nose"], OBSERVATIONS])
+    acts = pd.MultiIndex.from_product([["now"], ACTIONS])
+    return dj.Problem(CHANCES.set_axis(seen, axis=1), COSTS.set_axis(acts, axis=1))
+
+
+def test_a_multi_index_comes_back_as_one():
+    problem = nested()
+    frame = dj.bayes_rule(problem, BELIEF).to_frame()
+    assert frame.loc[("nose", "off"), "action"] == ("now", "compost")
+    batch = dj.bayes_rule(problem, np.eye(2)).to_frame()
+    assert batch.loc[(1, "nose", "fine"), "action"] == ("now", "compost")
+    lottery = pd.DataFrame(np.eye(2), list(problem.observations), list(problem.actions))
+    close(dj.risk(problem, dj.Rule(probabilities=lottery).to_frame()[::-1]), [0.6, 3.7])

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from decisionjax._arrays import default_float, namespace, spoil
 from decisionjax._checks import as_count, require_axes, require_distributions, require_fits
 from decisionjax._counting import compositions
-from decisionjax._labels import align, read_priors
+from decisionjax._labels import align, read_one_prior
 
 
 def grid(n_states: int, resolution: int) -> Float[Array, "prior state"]:
@@ -24,7 +24,7 @@ def path(start: Any, end: Any, steps: int) -> Any:
 
     If the ends have labels the result is a DataFrame, which keeps them.
     """
-    (start, labels), (end, end_labels) = read_priors(start, "start"), read_priors(end, "end")
+    (start, labels), (end, end_labels) = read_one_prior(start, "start"), read_one_prior(end, "end")
     require_axes(start, "start", "state")
     require_axes(end, "end", "state")
     end, labels = align(end, end_labels, labels, "end"), labels or end_labels
