@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from decisionjax._arrays import Numbers, is_traced, namespace
@@ -170,20 +169,31 @@ def is_lottery_table(rule: Any) -> bool:
     return found.axis("action") is not None or (any(found.labels) and not isinstance(rule, list))
 
 
+def _states_first(batch: Any, name: str, states: Labels) -> Labelled:
+    found = unpack(batch, name)
+    if len(found.labels) < 2 or _is_dict(batch):
+        return found
+    return found.moved(_state_axis(found, -1, states, name), 0)
+
+
+def row_labels(batch: Any, name: str) -> Labels:
+    """The labels of the rows that `read_priors` gives."""
+    found = _states_first(batch, name, None)
+    return distinct(found.labels[1], name) if len(found.labels) == 2 else None
+
+
 def in_rows_of(batch: Any, values: Any, name: str, states: Labels) -> Any:
     """`values` in the order of the rows of a batch of priors, if both have labels for those."""
-    if not hasattr(values, "__array__") or isinstance(values, np.ndarray | jax.Array):
+    is_xarray = is_instance(values, "xarray", "DataArray")
+    if not (is_xarray or is_instance(values, "pandas", "Series")):
         return values
-    found, priors = unpack(values, name), unpack(batch, "prior")
-    if len(priors.labels) < 2 or not found.labels:
-        return found.values
-    axis = 0 if _is_dict(batch) else _state_axis(priors, -1, states, "prior")
-    rows, ordered = priors.moved(axis, 0), found.values
+    found, rows = unpack(values, name), _states_first(batch, "prior", states)
+    ordered = found.values
     for at in range(-min(len(found.labels), len(rows.labels) - 1), 0):
-        if len({found.names[at], rows.names[at]} - {None}) > 1:
+        if is_xarray and rows.names[at] not in (None, found.names[at]):
             raise ValueError(
                 f"{name} runs along {found.names[at]!r}, but prior along {rows.names[at]!r}; "
-                "give them the same axes"
+                "give them the same dimensions"
             )
         if rows.values.shape[at] > 1:
             ordered = align(ordered, found.labels[at], rows.labels[at], name, at)
