@@ -16,6 +16,7 @@ from decisionjax._kernels import bayes_values, decisions
 from decisionjax._labels import Labels
 from decisionjax._problem import Parts, Problem, no_data, require_problem
 from decisionjax._pytree import pytree, replace, static
+from decisionjax._readings.bayes import integrated_values, jumps, with_kinks
 from decisionjax._rule import Rule, rule_for
 
 
@@ -51,9 +52,13 @@ class InformationValue(Displayed):
     perfect: Float[Array, "..."]
 
 
+def _values(parts: Parts, priors: Array) -> Array:
+    return (integrated_values if jumps(parts) else bayes_values)(parts, priors)
+
+
 @PriorKernel
 def bayes_risk_kernel(parts: Parts, priors: Array) -> Array:
-    return bayes_values(parts, priors)
+    return _values(parts, priors)
 
 
 @PriorKernel
@@ -70,6 +75,8 @@ def _predictive(parts: Parts, priors: Array) -> Array:
 def _decompose(parts: Parts, priors: Array) -> Decomposition:
     choices, risks = decisions(parts, priors)
     masses = parts.experiment.gather(priors)
+    if jumps(parts):
+        risks = with_kinks(parts, priors, masses, choices, risks)
     return Decomposition(masses, parts.loss.action(choices), risks, masses * risks)
 
 
@@ -77,7 +84,7 @@ def _decompose(parts: Parts, priors: Array) -> Decomposition:
 def _information_value(parts: Parts, priors: Array) -> InformationValue:
     regret = replace(parts.loss, floor=jnp.zeros_like(parts.loss.floor))
     blind = bayes_values(Parts(no_data(regret.n_states, priors), regret), priors)
-    gain = blind - bayes_values(Parts(parts.experiment, regret), priors)
+    gain = blind - _values(Parts(parts.experiment, regret), priors)
     rounding = jnp.where(gain <= tie_width(gain) * blind, gain, 0)
     return InformationValue(gain - lax.stop_gradient(rounding), blind)
 

@@ -16,6 +16,7 @@ from decisionjax._labels import Labels, align, is_pandas, positions, read_table
 from decisionjax._observed import decide_at
 from decisionjax._problem import Parts, Problem, read_observation
 from decisionjax._pytree import assemble, pytree, static
+from decisionjax._readings.line import factors
 from decisionjax.experiments._base import Experiment
 from decisionjax.experiments._tables import Dense
 
@@ -25,6 +26,13 @@ class Posterior(NamedTuple):
 
     parts: Parts
     prior: Float[Array, "... state"]
+
+
+class Steps(NamedTuple):
+    """A rule on finer cells than those of the nodes. `held` is laid out as the rule's own array."""
+
+    reader: Experiment
+    held: Array
 
 
 @pytree
@@ -45,6 +53,7 @@ class Rule(Displayed):
     # Turns readings into positions, for experiments whose observations are not plain indices.
     reader: Experiment | None
     posterior: Posterior | None
+    steps: Steps | None
     n_actions: int | None = static()
     action_shape: tuple[int, ...] = static()
     observation_labels: Labels = static()
@@ -69,6 +78,7 @@ class Rule(Displayed):
             mixture=probabilities,
             reader=None,
             posterior=None,
+            steps=None,
             n_actions=n_actions,
             action_shape=(),
             observation_labels=observations,
@@ -83,8 +93,8 @@ class Rule(Displayed):
         return spoil(jax.nn.one_hot(self.actions, self.n_actions), self.actions >= 0)
 
     def __call__(self, observation: Any = None, *, index: Any = None) -> Array:
-        if self.reader is not None and jax.tree.leaves(self.reader)[0].ndim > 2:
-            return jax.vmap(lambda rule: rule(observation, index=index))(self)  # Made by `vmap`.
+        if is_mapped(self):
+            return jax.vmap(lambda rule: rule(observation, index=index))(self)
         held = self.mixture if self.actions is None else self.actions
         axis = held.ndim - 1 - (1 if self.actions is None else len(self.action_shape))
         reader = self.reader or Dense(np.empty((0, held.shape[axis])))
@@ -94,8 +104,17 @@ class Rule(Displayed):
             index = 0
         reading, is_index = read_observation(reader, self.observation_labels, observation, index)
         if self.posterior is not None and not is_index:
-            return _act_between_nodes(self.posterior, reading)
+            return act_between_nodes(self.posterior, reading)
+        if self.steps is not None and not is_index:
+            # A product also takes a node's flat index in place of a tuple of readings.
+            is_whole = len(jax.tree.leaves(reading)) == len(factors(reader))
+            reader, held = self.steps if is_whole else (reader, held)
         return _look_up(held, axis, None if is_index else reader, reading)
+
+
+def is_mapped(rule: Rule) -> bool:
+    """Whether `vmap` made the rule, and gave its reader a batch axis too."""
+    return rule.reader is not None and jax.tree.leaves(rule.reader)[0].ndim > 2
 
 
 def _read_actions(actions: Any) -> tuple[Numbers, Labels, Labels]:
@@ -127,7 +146,7 @@ def _look_up(held: Array, axis: int, reader: Experiment | None, reading: Any) ->
 
 
 @jax.jit
-def _act_between_nodes(posterior: Posterior, reading: Any) -> Array:
+def act_between_nodes(posterior: Posterior, reading: Any) -> Array:
     parts, prior = cast_floats(posterior, default_float())
     axes = max(map(jnp.ndim, jax.tree.leaves(reading)))
     prior = prior.reshape(prior.shape[:-1] + (1,) * axes + prior.shape[-1:])
@@ -144,6 +163,7 @@ def rule_for(problem: Problem, held: Array, *, mixed: bool, prior: Numbers = Non
         mixture=held if mixed else None,
         reader=experiment.reader(),
         posterior=Posterior(problem.parts, prior) if extends else None,
+        steps=None,
         n_actions=problem.n_actions,
         action_shape=problem.parts.loss.action_shape,
         observation_labels=problem.observations,
@@ -173,8 +193,11 @@ def as_rule_array(problem: Problem, rule: Any) -> tuple[Numbers, bool]:
         wanted = ", ".join(map(str, (n_observations, *tail)))
         kind = "probabilities" if mixed else "actions"
         raise ValueError(f"the rule's {kind} must have shape [..., {wanted}], got {held.shape}")
-    if mixed:
-        return held, True
+    return (held, True) if mixed else (as_actions(problem, rule, held), False)
+
+
+def as_actions(problem: Problem, rule: Rule, held: Numbers) -> Numbers:
+    """Actions in the terms of `rule`, checked and in those of `problem`."""
     if (
         rule.observation_labels
         and rule.n_actions is None
@@ -184,11 +207,11 @@ def as_rule_array(problem: Problem, rule: Any) -> tuple[Numbers, bool]:
         held = positions(held, problem.actions, "action")  # A dict's numbers are labels too.
     elif rule.action_labels not in (None, problem.actions):
         held = _translate(held, rule.action_labels, problem)
-    if n_actions is not None:
-        return as_indices(held, n_actions, "actions"), False
+    if problem.n_actions is not None:
+        return as_indices(held, problem.n_actions, "actions")
     held = as_numbers(held, "actions", copy=False)
     require_finite(held, "actions")
-    return held, False
+    return held
 
 
 def _translate(indices: Numbers, labels: Any, problem: Problem) -> Numbers:

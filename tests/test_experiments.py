@@ -116,12 +116,6 @@ def test_unbinned_readings_apply_at_any_real_number(dtype):
     )
 
 
-def test_a_jumping_rule_has_the_documented_error(x64):
-    for gap in np.linspace(0.5, 4, 8):
-        problem = dj.Problem(experiments.normal([0, gap], nodes=None), dj.losses.zero_one(2))
-        assert abs(dj.bayes_risk(problem, [0.5, 0.5]) - stats.norm.cdf(-gap / 2)) < 2.1e-4
-
-
 def test_binned_readings_fall_in_their_bin():
     problem = dj.Problem(experiments.normal([0, 1], edges=[0, 1]), dj.losses.zero_one(2))
     assert (

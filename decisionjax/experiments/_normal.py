@@ -12,12 +12,13 @@ from decisionjax._arrays import Numbers, constant, first_minimum, is_traced, nam
 from decisionjax._checks import (
     as_count,
     as_numbers,
+    place,
     require,
     require_axes,
     require_finite,
     require_fits,
 )
-from decisionjax._labels import read_together
+from decisionjax._labels import Labels, read_together
 from decisionjax._pytree import pytree, replace, static
 from decisionjax.experiments._base import Experiment
 from decisionjax.experiments._counts import sharing_rows
@@ -27,6 +28,9 @@ from decisionjax.experiments._tables import Logged, log_sums, logged, safe_log
 # The nodes reach this many standard deviations past every mean, which leaves out under 1e-15.
 _REACH = 8
 _NODES_PER_SD = 10
+# Nodes that fall short of these, in standard deviations, can move a risk by 1e-6 of its range.
+_LEAST_REACH = 5
+_WIDEST_GAP = 0.35
 
 
 @pytree
@@ -47,9 +51,15 @@ class Binned(Logged):
 
 @pytree
 class Unbinned(Logged):
+    """The table holds the trapezoid rule's weights, which integrate only what is smooth."""
+
     nodes: Float[Numbers, " observation"] = None
+    # Each mean is `mean + residue`, so that float32 keeps it however far the others lie.
     mean: Float[Numbers, " state"] = None
+    residue: Float[Numbers, " state"] = None
     sd: Float[Numbers, " state"] = None
+    # A rule's entry holds from one edge to the next: by default, nearest to its node.
+    edges: Float[Numbers, " edge"] = None
     # Taken off the nodes, the means and readings, so that far ones keep their digits in float32.
     origin: float = static(default=0.0, kw_only=True)
 
@@ -70,18 +80,36 @@ class Unbinned(Logged):
         return reading - self.origin
 
     def locate(self, reading: Array) -> Array:
-        nearest = jnp.searchsorted((self.nodes[1:] + self.nodes[:-1]) / 2, reading)
-        return jnp.where(jnp.isfinite(reading), nearest, -1)
+        cell = jnp.searchsorted(self.edges, reading, side="right")
+        return jnp.where(jnp.isfinite(reading), cell, -1)
+
+    def _errors(self, reading: Array) -> Float[Array, "k state"]:
+        return reading[:, None] - self.mean - self.residue
 
     def log_likelihood(self, reading: Array) -> Array:
-        x = reading[:, None]
-        z = (x - self.mean) / self.sd
+        errors = self._errors(reading)
+        z = errors / self.sd
         # Squares are compared with the likeliest state's as a product, so that a far reading
         # does not round their differences away.
         likeliest = first_minimum(jnp.abs(z))[:, None]
-        mean, sd = self.mean[likeliest], self.sd[likeliest]
-        gap = ((x - mean) * (sd - self.sd) / sd + (mean - self.mean)) / self.sd
-        return -gap * (z + (x - mean) / sd) / 2 - jnp.log(self.sd)
+        error, sd = jnp.take_along_axis(errors, likeliest, 1), self.sd[likeliest]
+        apart = (self.mean[likeliest] - self.mean) + (self.residue[likeliest] - self.residue)
+        gap = (error * (sd - self.sd) / sd + apart) / self.sd
+        return -gap * (z + error / sd) / 2 - jnp.log(self.sd)
+
+    def density(self, reading: Array) -> Float[Array, "k state"]:
+        z = self._errors(reading) / self.sd
+        return jnp.exp(-(z**2) / 2) / (self.sd * math.sqrt(2 * math.pi))
+
+    def masses(self, edges: Float[Array, " edge"]) -> Float[Array, "state edge-1"]:
+        """The chance of a reading between neighbouring edges, which may be infinite."""
+        finite = jnp.isfinite(edges)
+        z = jnp.where(finite, (self._errors(jnp.where(finite, edges, 0)) / self.sd).T, edges)
+        # Differences of the smaller tail keep their digits.
+        above = (z >= 0).astype(z.dtype)
+        sign = 2 * above - 1
+        tails = sign * special.erfc(jnp.minimum(sign * z, 40) / math.sqrt(2)) / 2
+        return jnp.maximum(jnp.diff(above) - jnp.diff(tails), -jnp.finfo(z.dtype).tiny)
 
 
 def normal(mean: Any, sd: Any = 1, *, edges: Any = None, nodes: Any = None) -> Experiment:
@@ -90,10 +118,10 @@ def normal(mean: Any, sd: Any = 1, *, edges: Any = None, nodes: Any = None) -> E
     Args:
         edges: Increasing bin edges. Only the bin is observed, with the tails in two outer bins;
             a reading on an edge falls in the upper bin.
-        nodes: Without `edges` the reading itself is observed, and sums over it are quadratures.
+        nodes: Without `edges` the reading itself is observed, and rules are tabulated at nodes.
             This is the number of evenly spaced nodes, or their increasing positions. By default
-            they are a tenth of the smallest `sd` apart; traced parameters need it given.
-            Where a rule jumps, as with finite actions, that leaves an error of about 1e-4.
+            they are a tenth of the smallest `sd` apart; traced parameters need it given. Nodes
+            too few to follow some state's density are refused.
     """
     (mean, sd), states = read_together(mean=mean, sd=sd)
     require_axes(mean, "mean", "state")
@@ -105,6 +133,8 @@ def normal(mean: Any, sd: Any = 1, *, edges: Any = None, nodes: Any = None) -> E
     build: Any
     if edges is None:
         build, (points, spaced) = _unbinned, _nodes(mean, sd, nodes)
+        if nodes is not None:
+            spaced &= _require_resolved(mean, sd, points, states)
     else:
         build, (points, spaced) = _binned, _increasing(edges, "edges")
     parameters = spoil(namespace(mean, sd).stack([mean, sd], 1), valid & spaced)
@@ -137,6 +167,32 @@ def _nodes(mean: Numbers, sd: Numbers, nodes: Any) -> tuple[Numbers, Any]:
     return held(lambda: namespace(low).linspace(low, high, count)), True
 
 
+def _require_resolved(mean: Numbers, sd: Numbers, nodes: Numbers, states: Labels) -> Any:
+    """Check that the nodes are close and even wherever a state's readings fall."""
+    mean, sd, nodes = map(constant, (mean, sd, nodes))
+    xp = namespace(mean, sd, nodes)
+    first = xp.searchsorted(nodes, mean - _LEAST_REACH * sd, side="right") - 1
+    last = xp.searchsorted(nodes, mean + _LEAST_REACH * sd)
+    covered = (first >= 0) & (last < len(nodes))
+    first, last = first.clip(0, len(nodes) - 2), last.clip(1, len(nodes) - 1)
+    gaps = xp.diff(nodes)
+    rounding = 8 * np.finfo(np.float32).eps * abs(nodes).max()
+    bends = xp.append(0, xp.cumsum(abs(xp.diff(gaps)) > rounding))
+    holds = covered & (bends[last - 1] == bends[first]) & (gaps[first] <= _WIDEST_GAP * sd)
+    if xp is jnp:
+        return holds.all()
+    if not holds.all():
+        state = int(holds.argmin())
+        needed = np.ptp([mean - _REACH * sd, mean + _REACH * sd]) / (_WIDEST_GAP * sd.min())
+        raise ValueError(
+            f"nodes cannot follow the density of state {place([state], [states])}, with mean "
+            f"{mean[state]:g} and sd {sd[state]:g}: they must be evenly spaced, at most "
+            f"{_WIDEST_GAP} sd apart, out to {_LEAST_REACH} sd on either side. Leave nodes= out, "
+            f"or give at least {math.ceil(needed) + 2:,}"
+        )
+    return True
+
+
 def _lattice(mean: Numbers, sd: Numbers) -> np.ndarray:
     """Evenly spaced nodes, without those that no state comes near."""
     if is_traced(mean, sd):
@@ -162,8 +218,11 @@ def _unbinned(mean: Numbers, sd: Numbers, nodes: Numbers) -> Experiment:
     bare = logged(table - log_sums(table)[:, None])
     is_far = xp is np and abs(nodes[0]) > 2 * (nodes[-1] - nodes[0])
     origin = float(nodes[len(nodes) // 2]) if is_far else 0.0
-    centred = {"nodes": nodes - origin, "mean": mean[:, 0] - origin}
-    return Unbinned(bare.offsets, bare.peaks, sd=sd[:, 0], origin=origin, **centred)
+    nodes, mean = nodes - origin, mean[:, 0] - origin
+    rounded = mean.astype(np.float32).astype(float) if xp is np and abs(mean).max() < 1e30 else mean
+    fields = {"mean": rounded, "residue": constant(mean - rounded), "sd": sd[:, 0]}
+    edges = (nodes[1:] + nodes[:-1]) / 2
+    return Unbinned(bare.offsets, bare.peaks, nodes=nodes, edges=edges, origin=origin, **fields)
 
 
 def _binned(mean: Numbers, sd: Numbers, edges: Numbers) -> Experiment:
