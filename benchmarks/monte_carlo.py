@@ -3,7 +3,8 @@
 Run with `python -m benchmarks.monte_carlo`, or name parts: `... speed draws errors memory`.
 """
 
-import subprocess
+import functools
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.harness import duration, installed, mean_ratio, report, timed, versus
+from benchmarks.harness import (
+    duration,
+    in_fresh_process,
+    installed,
+    mean_ratio,
+    report,
+    timed,
+    versus,
+)
 from decisionjax import mc
 
 BENTO = np.array([[0.0, 3.0], [10.0, 1.0]])
@@ -88,66 +97,107 @@ def cases():
     ]
 
 
-def plain_estimator(case):
-    """One value's expected losses, written with GenJAX's own interface."""
-    from genjax import seed
+def peer_draws(case, key, value, *, modular):
+    """Outcomes and log weights from GenJAX's own interface, with one key or one for each draw."""
+    from genjax import modular_vmap, seed
 
-    def one(key, value):
+    def one():
         if case.observed is None:
-            return case.losses(seed(case.model.simulate)(key, value).get_retval()), 0.0
-        trace, log_weight = seed(case.model.generate)(key, case.observed, value)
-        return case.losses(trace.get_retval()), log_weight
+            return case.model.simulate(value).get_retval(), jnp.zeros(())
+        trace, log_weight = case.model.generate(case.observed, value)
+        return trace.get_retval(), log_weight
 
-    def estimate(key, value):
-        losses, log_weights = jax.vmap(one, (0, None))(jax.random.split(key, SAMPLES), value)
-        return losses.mean(0) if case.observed is None else jax.nn.softmax(log_weights) @ losses
+    if modular:
+        return seed(modular_vmap(one, axis_size=SAMPLES))(key)
+    return jax.vmap(seed(one))(jax.random.split(key, SAMPLES))
 
-    return estimate
+
+def peer_estimate(case, key, value, *, modular, axis):
+    """One value's expected losses, with the draws laid along `axis`."""
+    outcomes, log_weights = peer_draws(case, key, value, modular=modular)
+    losses = jax.vmap(case.losses, out_axes=axis)(outcomes)
+    if case.observed is None:
+        return losses.mean(axis)
+    return jnp.tensordot(jax.nn.softmax(log_weights), losses, (0, axis))
+
+
+def peer_errors(case, key, value):
+    outcomes, log_weights = peer_draws(case, key, value, modular=False)
+    losses, weights = jax.vmap(case.losses)(outcomes), jax.nn.softmax(log_weights)
+    return jnp.sqrt(weights**2 @ (losses - weights @ losses) ** 2)
+
+
+def time_peers(case, key, values):
+    """The fastest `jit(vmap)` and the fastest loop, of every way to draw and to sum."""
+    # `modular_vmap` mixes up the axes of a `repeat` that a latent value feeds.
+    ways = [False] if case.observed else [False, True]
+    mapped, looped, items = [], [], list(values)
+    for modular, axis in itertools.product(ways, (0, 1)):
+        estimate = functools.partial(peer_estimate, case, modular=modular, axis=axis)
+        whole, body = jax.jit(jax.vmap(estimate, (None, 0))), jax.jit(estimate)
+        mapped.append(timed(functools.partial(whole, key, values)))
+        looped.append(timed(lambda body=body: [body(key, value) for value in items]))
+    return [min(timings, key=lambda timing: timing.warm) for timings in (mapped, looped)]
 
 
 def time_case(case):
-    key, values, estimate = jax.random.key(0), jnp.asarray(case.values), plain_estimator(case)
-    keys = jax.random.split(key, len(values))
-    compiled = jax.jit(jax.vmap(estimate))
-    options = case.options | {"key": key, "observed": case.observed, "samples": SAMPLES}
-    ours = timed(lambda: mc.sweep(case.model, values=values, **options))
-    mapped = timed(lambda: compiled(keys, values))
-    looped = timed(lambda: jnp.stack([estimate(*pair) for pair in zip(keys, values)]))
-    for peer in (mapped, looped):
-        error = abs(peer.result - ours.result.expected_losses)
-        assert (error <= 5 * np.sqrt(2) * ours.result.standard_errors + 1e-6).all(), case.name
-    return ours, mapped, looped
+    key, values = jax.random.key(0), jnp.asarray(case.values)
+    options = case.options | {"observed": case.observed, "samples": SAMPLES}
+
+    def sweep(key, values):
+        return mc.sweep(case.model, values=values, key=key, **options)
+
+    plain = timed(functools.partial(sweep, key, values))
+    jitted = timed(functools.partial(jax.jit(sweep), key, values))
+    peers = time_peers(case, key, values)
+    errors = jax.jit(jax.vmap(functools.partial(peer_errors, case), (None, 0)))(key, values)
+    allowed = 5 * np.hypot(errors, plain.result.standard_errors) + 1e-6
+    for found in (jitted.result.expected_losses, *(peer.result for peer in peers)):
+        assert (abs(np.asarray(found) - plain.result.expected_losses) <= allowed).all(), case.name
+    return plain, jitted, *peers
 
 
 def speed():
     rows, ratios = [], []
     for case in cases():
-        ours, mapped, looped = time_case(case)
-        ratios.append((mapped.warm / ours.warm, looped.warm / ours.warm))
+        plain, jitted, mapped, looped = timings = time_case(case)
+        pairs = [(peer.warm, ours.warm) for peer in (mapped, looped) for ours in (jitted, plain)]
+        is_exact = not plain.result.standard_errors.any()
+        if not is_exact:
+            ratios.append([peer / ours for peer, ours in pairs])
         rows.append(
             [
-                f"{case.name}, {len(case.values)} values",
-                duration(ours.warm),
-                versus(mapped.warm, ours.warm),
-                versus(looped.warm, ours.warm),
-                " / ".join(duration(timing.cold) for timing in (ours, mapped, looped)),
+                f"{case.name}, {len(case.values)} values" + ", summed exactly" * is_exact,
+                duration(jitted.warm),
+                duration(plain.warm),
+                *itertools.starmap(versus, pairs),
+                " / ".join(duration(timing.cold) for timing in timings),
             ]
         )
-    rows.append(["geometric mean", "", *map(mean_ratio, zip(*ratios)), ""])
-    header = ["model", "mc.sweep", "jit(vmap), independent keys", "Python loop", "first calls"]
-    note = "The peers' expected losses agree with ours to five standard errors."
+    rows.append(["geometric mean of those sampled", "", "", *map(mean_ratio, zip(*ratios)), ""])
+    peers = ("jit(vmap)", "loop, compiled body")
+    against = [f"{peer}, against {ours}" for peer in peers for ours in ("jitted", "plain")]
+    header = ["model", "jit(mc.sweep)", "plain mc.sweep", *against, "first calls"]
+    note = (
+        "A plain call traces the model each time. Each peer shares one key among the values, is "
+        "the fastest of its ways to draw and to sum, and computes no errors. Its expected losses "
+        "agree with ours to five standard errors. First calls: plain, jitted, jit(vmap), loop."
+    )
     report(f"Monte-Carlo sweeps, {SAMPLES:,} draws a value", header, rows, note)
 
 
 def draws():
-    bento = cases()[0]
+    days = np.arange(8.0)
+
+    def fresh(key, days):
+        return jax.random.uniform(key) < jax.nn.sigmoid((5 - days) / 1.5)
 
     def sweep(key, samples=None):
-        return mc.sweep(bento.model, values=bento.values, key=key, samples=samples, **bento.options)
+        return mc.sweep(fresh, BENTO, days, key=key, samples=samples, states=[True, False])
 
     keys = jax.random.split(jax.random.key(0), 200)
     adaptive, fixed = jax.lax.map(sweep, keys), jax.lax.map(lambda key: sweep(key, SAMPLES), keys)
-    samples, budget = np.asarray(adaptive.samples), SAMPLES * len(bento.values)
+    samples, budget = np.asarray(adaptive.samples), SAMPLES * len(days)
     rows = [
         [name, f"{used.mean():,.0f} ({used.mean() / budget:.1%})", f"{used.max():,}"]
         for name, used in (
@@ -237,37 +287,25 @@ def errors(repeats=2000):
 
 
 MEMORY_SCRIPT = """
-import re, sys
-import jax
-from genjax import flip, gen
-from decisionjax import mc
-
-model = gen(lambda: flip(0.9) @ "fresh")
-found = mc.decide(
-    model, [[0, 3], [10, 1]], key=jax.random.key(0), states=[True, False], samples=int(sys.argv[1])
+jax.config.update("jax_enable_x64", False)
+def stale(key):
+    return jax.random.uniform(key) < 0.1
+start()
+found = dj.mc.decide(
+    stale, [[0, 3], [10, 1]], key=jax.random.key(0), states=[False, True], samples={}
 )
-value, error = float(found.value), float(found.standard_errors[0])
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], value, error)
+assert abs(found.value - 1) < 5 * found.standard_errors[0]
 """
 
 
 def memory():
-    if sys.platform != "linux":
-        return
-    rows = []
-    for samples in (10**4, 10**8):
-        command = [sys.executable, "-c", MEMORY_SCRIPT, str(samples)]
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        peak, value, error = map(float, output.split())
-        assert abs(value - 1) < 5 * error
-        rows.append([f"{samples:,}", f"{peak * 1024 / 1e6:.0f} MB", f"{value:.5f} ± {error:.5f}"])
-    header = ["draws", "peak memory of the process", "estimate of 1, in float32"]
-    report("Memory for the bento", header, rows)
+    rows = [[f"{n:,}", *in_fresh_process(MEMORY_SCRIPT.format(n))] for n in (10**4, 10**8)]
+    report("Memory for the bento", ["draws", "first call", "peak memory of the process"], rows)
 
 
 def run(parts=("speed", "draws", "errors", "memory")):
     for part in parts:
-        if part == "errors" or installed("genjax"):
+        if part != "speed" or installed("genjax"):
             {"speed": speed, "draws": draws, "errors": errors, "memory": memory}[part]()
         else:
             print(f"\nMonte Carlo, {part}: not run, since GenJAX is not installed.")
