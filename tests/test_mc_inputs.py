@@ -42,6 +42,27 @@ def test_squares_of_a_models_integers_do_not_overflow():
     np.testing.assert_allclose(found.expected_losses, [2000**2 / 12, 2.5e9], rtol=0.1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "right"),
+    [
+        (lambda x, a: jnp.full(4, x * 10_000).sum(), 4e9),
+        (lambda x, a: jnp.stack([x, x]) @ jnp.stack([x, x]), 2e10),
+        (lambda x, a: jnp.maximum(x * x, a), 1e10),
+        (lambda x, a: 2 ** (x // 2500), 2.0**40),
+        (lambda x, a: 2 ** (x // 10_000), 1024),
+        (lambda x, a: lax.fori_loop(0, 2, lambda _, y: y * 1000, x), 1e11),
+        (lambda x, a: jnp.zeros(1, x.dtype).at[np.zeros(4, int)].add(x * 10_000)[0], 4e9),
+        (lambda x, a: x // a, np.nan),
+        (lambda x, a: x << 20, np.nan),
+        (lambda x, a: (1e5 * x).astype(int), np.nan),
+    ],
+)
+def test_any_traced_overflow_is_right_or_nan(loss, right):
+    found = jax.jit(lambda draws: mc.from_draws(draws, loss, actions=[0]))(np.array([100_000]))
+    np.testing.assert_allclose(found.value, right, rtol=1e-6)
+
+
 def test_close_gains_with_an_offset(dtype):
     found = mc.from_draws(GAINS, picked, actions=[0, 1])
     assert (found.action, found.perfect_information) == (1, 0.25)
@@ -149,7 +170,9 @@ STRAYING = {
 }
 
 
-@pytest.mark.parametrize("name", STRAYING)
+@pytest.mark.parametrize(
+    "name", ["index", *(pytest.param(name, marks=pytest.mark.slow) for name in [*STRAYING][1:])]
+)
 def test_an_index_out_of_range_is_refused(name):
     loss = STRAYING[name]
     right = [np.mean([loss(jnp.asarray(row), a) for row in ROWS]) for a in jnp.arange(2)]

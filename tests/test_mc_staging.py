@@ -154,11 +154,13 @@ REMEMBERED = {
 }
 
 
-@pytest.mark.parametrize("name", REMEMBERED)
-def test_a_global_is_seen_inside_what_jax_remembers(name, monkeypatch):
-    assert mean(REMEMBERED[name]) == 1
-    monkeypatch.setitem(globals(), "SHIFT", 2.0)
-    assert mean(REMEMBERED[name]) == 3
+def test_a_global_is_seen_inside_what_jax_remembers(monkeypatch):
+    def digits(x):
+        return sum(function(x) * 4**place for place, function in enumerate(REMEMBERED.values()))
+
+    for shift in (0, 2):
+        monkeypatch.setitem(globals(), "SHIFT", float(shift))
+        assert np.base_repr(int(mean(digits)), 4) == str(1 + shift) * len(REMEMBERED)
 
 
 def test_a_global_is_seen_inside_a_seeded_genjax_model(monkeypatch):

@@ -41,8 +41,12 @@ def from_draws(
     """
     # Only the loss knows which digits matter, so draws keep all those that they came with.
     leaves = [draws] if isinstance(draws, list) else jax.tree.leaves(draws)
-    if callable(loss) and any(getattr(x, "dtype", None) != np.float32 for x in leaves):
+    if callable(loss) and not all(map(_is_float32, leaves)):
         prefer_64_bits()
     source = stored_source(draws, weights, log_weights, chain_axis)
     read, labels = read_loss(loss, source.outcome, states, actions)
     return run(source, read, labels, make_plan(source.count, confidence, source.count, None))
+
+
+def _is_float32(leaf: Any) -> bool:
+    return isinstance(leaf, (np.ndarray, jax.Array)) and leaf.dtype == np.float32

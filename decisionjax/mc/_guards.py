@@ -21,6 +21,7 @@ from decisionjax.mc._tracing import bind, constants_of, is_array_code, opened
 _GROWING = {
     *("add", "sub", "mul", "neg", "abs", "integer_pow", "pow", "square", "dot_general"),
     *("reduce_sum", "reduce_prod", "cumsum", "cumprod", "scatter-add", "scatter-mul"),
+    *("div", "shift_left"),
 }
 _ENTRYWISE = {
     *("add", "sub", "mul", "div", "neg", "abs", "integer_pow", "pow", "square", "max", "min"),
@@ -177,8 +178,12 @@ def _overflows(equation: Any, operands: list[Any], result: Any) -> Any:
     reals = [jnp.asarray(x, np.float32) for x in operands]
     if name == "convert_element_type":
         return ~((reals[0] >= float(limits.min)) & (reals[0] < float(limits.max + 1)))
+    if name == "div":
+        return reals[1] == 0
     parameters = dict(equation.params)
-    if name.startswith("scatter"):
+    if name == "shift_left":
+        rough = reals[0] * 2 ** reals[1]
+    elif name.startswith("scatter"):
         layout, mode = parameters["dimension_numbers"], parameters["mode"]
         scatter = lax.scatter_add if name == "scatter-add" else lax.scatter_mul
         rough = scatter(reals[0], operands[1], reals[2], layout, mode=mode)

@@ -93,9 +93,12 @@ def _damage(array: np.ndarray) -> tuple[bool, bool]:
     if errors.max() == np.inf or not rounded.any():
         return True, True
     share = 0.0
-    for axis in (0, None):  # Each entry's spread over the draws, and that of the whole.
+    # Each entry's spread down the rows, unless so few could agree by chance, and the whole's.
+    for axis in (0, None) if len(array) > 3 else (None,):
         high, low = np.fmax.reduce(array, axis), np.fmin.reduce(array, axis)
         varies = high - low > 1e-13 * abs(high)  # By more than float64's own rounding.
         share = max(share, np.where(varies, errors.max(axis) / (high - low), 0).max())
-    # A fraction that becomes 0 or 1 turns a small chance into none; past 2^24 all are whole.
-    return bool(share > _NOTICEABLE or errors[rounded % 1 == 0].any()), bool(share > _RUINOUS)
+    # Becoming 0 or 1 turns a small chance into none, and past 2^24 whole units are lost.
+    telling = (rounded == 0) | (rounded == 1) | (abs(rounded) >= 2**24)
+    is_changed = (errors > 1e-15 * abs(array))[telling].any()
+    return bool(share > _NOTICEABLE or is_changed), bool(share > _RUINOUS)
