@@ -1,7 +1,7 @@
 """The readings at which a Bayes rule changes its choice."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -121,7 +121,7 @@ def _march(belief: Belief, points: Array) -> Switches:
     first = points.min()
     choices = jnp.full(room + 1, choice_at(first))
     cuts = jnp.full(room, jnp.inf, points.dtype)
-    start = jnp.int32(0), first, next_point(first, choices[0]), cuts, choices
+    start: Any = jnp.int32(0), first, next_point(first, choices[0]), cuts, choices
     _, _, left, cuts, choices = lax.while_loop(
         lambda state: (state[2] < jnp.inf) & (state[0] < room), find_switch, start
     )
