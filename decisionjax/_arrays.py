@@ -1,6 +1,7 @@
 """Array primitives that stay right where XLA's defaults do not."""
 
 import functools
+import math
 from typing import Any, TypeVar
 
 import jax
@@ -14,6 +15,16 @@ T = TypeVar("T")
 
 # A NumPy array while its value is known, so that checking it compiles nothing; else a JAX array.
 Numbers = Any
+
+# This many terms can be added one after another within a few roundings.
+_RUN = 32
+# A batch of this many priors or rules is a sweep, which is worth formulas of its own.
+MANY_ROWS = 256
+# Smaller probabilities, or their products, could be lost in float32.
+FLOAT32_SAFE = 1e-30
+
+# Holds while float64 stands in for float32, whose ties must not depend on which of them ran.
+ties_in_float32 = jax.make_user_context(False)
 
 
 def is_traced(*trees: Any) -> bool:
@@ -62,14 +73,74 @@ def opaque(x: Array) -> Array:
     return x + jnp.minimum(position, 0).astype(x.dtype)
 
 
+def drifts(dtype: Any, terms: int, rows: int = 1, work: int = 0) -> bool:
+    """Whether sums of so many terms need more care than XLA takes, and can afford it.
+
+    XLA adds products one after another, and n similar terms then drift by about n / 10 roundings.
+    Moderate sums over many rows, or among much work, are left to its fused loops.
+    """
+    is_bulk = rows >= MANY_ROWS or work >= 2**20
+    return dtype == np.float32 and terms > (4096 if is_bulk else _RUN)
+
+
+def _in_runs(x: Array, axis: int, run: int) -> Array:
+    """`x` with one axis split into `[runs, run]`, and filled up with zeros."""
+    padding = [(0, -length % run * (i == axis)) for i, length in enumerate(x.shape)]
+    runs = -(-x.shape[axis] // run)
+    return jnp.pad(x, padding).reshape(*x.shape[:axis], runs, run, *x.shape[axis + 1 :])
+
+
+def add_up(x: Array, axis: int = -1) -> Array:
+    """`x.sum(axis)`, right to a few roundings however long the axis is."""
+    axis %= x.ndim
+    if not drifts(x.dtype, x.shape[axis], len(x) if axis else 1, x.size):
+        return x.sum(axis)
+    # XLA adds a stored array as a tree. Without the barrier it would merge the two sums.
+    return lax.optimization_barrier(_in_runs(x, axis, _RUN).sum(axis + 1)).sum(axis)
+
+
 def dot(left: Array, right: Array) -> Array:
     """A full-precision matrix product, for a right operand that cannot be a broadcast."""
-    return jnp.matmul(left, right, precision="highest")
+    terms, rows = left.shape[-1], math.prod(left.shape[-2:-1])
+    columns = right.shape[-1] if right.ndim > 1 else 1
+    run = max(_RUN, 2 * min(rows, columns))  # The runs' sums then take less room than an operand.
+    if terms <= run or not drifts(jnp.result_type(left, right), terms, rows, left.size * columns):
+        return jnp.matmul(left, right, precision="highest")
+    wide_left = left if left.ndim > 1 else left[None]
+    tall_right = right if right.ndim > 1 else right[:, None]
+    sums = jnp.matmul(
+        _in_runs(wide_left, wide_left.ndim - 1, run).swapaxes(-2, -3),
+        opaque(_in_runs(tall_right, tall_right.ndim - 2, run)),
+        precision="highest",
+    )
+    shape = jax.eval_shape(jnp.matmul, left, right).shape
+    return lax.optimization_barrier(sums).sum(-3).reshape(shape)
 
 
 def matmul(left: Numbers, right: Numbers) -> Array:
     """A full-precision matrix product of any operands."""
     return dot(left, opaque(jnp.asarray(right)))
+
+
+@jax.custom_jvp
+def with_slope_of(value: Array, other: Array) -> Array:
+    """`value`, differentiated as `other`, which a compiled program otherwise never computes."""
+    return value
+
+
+with_slope_of.defjvp(lambda primals, tangents: (with_slope_of(*primals), tangents[1]))
+
+
+def look_up(values: Array, index: Array, axis: int = 0) -> Array:
+    """`values` at `index` along an axis, with a gradient that adds its many terms in runs."""
+    axis %= values.ndim
+    before, run = (slice(None),) * axis, max(_RUN, values.shape[axis])
+    found = values[(*before, index)]
+    if index.size <= run or not drifts(values.dtype, index.size):
+        return found
+    copies = jnp.repeat(jnp.expand_dims(values, axis), -(-index.size // run), axis)
+    copy = lax.iota(np.int32, index.size).reshape(index.shape) // run
+    return with_slope_of(found, copies[(*before, copy, index)])
 
 
 def first_true(mask: Bool[Array, "..."], axis: int = -1) -> Int[Array, "..."]:
@@ -81,7 +152,9 @@ def first_true(mask: Bool[Array, "..."], axis: int = -1) -> Int[Array, "..."]:
 
 def tie_width(x: Array) -> float:
     """The relative difference below which two sums of non-negative terms count as equal."""
-    return (3 if x.dtype == np.float32 else 8) * float(jnp.finfo(x.dtype).eps)
+    if x.dtype == np.float32 or ties_in_float32.value:
+        return 3 * float(np.finfo(np.float32).eps)
+    return 8 * float(jnp.finfo(x.dtype).eps)
 
 
 def first_minimum(costs: Float[Array, "..."], axis: int = -1) -> Int[Array, "..."]:

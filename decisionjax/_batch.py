@@ -15,7 +15,8 @@ from jaxtyping import Array, Bool, Float
 from decisionjax._arrays import Numbers, cast_floats, default_float, dot, is_traced, spoil
 from decisionjax._checks import NEGATIVE_ROOM, place, require_distributions, sum_room
 from decisionjax._labels import Labels, align, read_priors
-from decisionjax._problem import Parts, Problem, placed
+from decisionjax._precision import Kernel, has_faint
+from decisionjax._problem import Parts, Problem, require_problem
 
 # Along a shorter axis, XLA's CPU reductions are several times slower than unrolled arithmetic.
 _UNROLLED_STATES = 8
@@ -23,7 +24,8 @@ _UNROLLED_STATES = 8
 
 def as_priors(prior: Any, states: Labels, n_states: int, name: str = "prior") -> Numbers:
     """`prior` as an array in the problem's order of states. Its values are not yet checked."""
-    if not isinstance(prior, jax.Array | np.ndarray) or prior.dtype.kind != "f":
+    is_plain = isinstance(prior, jax.Array) or type(prior) in (np.ndarray, np.memmap)
+    if not is_plain or prior.dtype not in (np.float32, np.float64):
         prior, labels = read_priors(prior, name)
         prior = align(prior, labels, states or range(n_states), name, -1)
     if prior.shape[-1:] != (n_states,):
@@ -113,12 +115,22 @@ class PriorKernel:
             return results, valid.all()
 
         run.__name__ = kernel.__name__
-        self.compiled = jax.jit(run, static_argnums=2)
+        self._kernel = Kernel(run, 2)
+        self.compiled = self._kernel.compiled
 
     def __call__(self, problem: Problem, prior: Any) -> Any:
-        parts = placed(problem)
+        require_problem(problem)
         priors = as_priors(prior, problem.states, problem.n_states)
-        results, valid = self.compiled(parts, priors, _layout(priors))
+
+        def is_faint(rough: Any) -> bool:
+            # Data can overturn a faint weight at one observation, but not in a sum over them all.
+            by_observation = any(leaf.ndim >= priors.ndim for leaf in jax.tree.leaves(rough[0]))
+            return by_observation and has_faint(priors)
+
+        layout, count = _layout(priors), priors.size // problem.n_states
+        results, valid = self._kernel(
+            problem, priors, option=layout, count=count, is_faint=is_faint
+        )
         # Under a caller's trace, concrete priors can still be checked on the host.
         if _is_local(priors) if is_traced(valid) else not valid:
             refuse(priors, problem.states)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from decisionjax._arrays import divide, dot
+from decisionjax._arrays import add_up, divide
 from decisionjax._batch import row_dots
 from decisionjax._problem import Parts, no_data
 from decisionjax._tiles import folds_vmap, map_rows, tile_size
@@ -64,7 +64,7 @@ def decide_now(loss: Loss, beliefs: Float[Array, "belief state"]) -> tuple[Array
 def condition(priors: Array, likelihoods: Array) -> tuple[Array, Array]:
     """Posteriors, and whether each observation was possible."""
     weights = jnp.where(priors < 0, 0, priors) * likelihoods
-    mass = weights.sum(1, keepdims=True)
+    mass = add_up(weights)[:, None]
     return divide(weights, mass), mass[:, 0] > 0
 
 
@@ -143,12 +143,13 @@ def _bayes_values_jvp(primals: tuple[Parts, Array], tangents: Any) -> tuple[Arra
     def average_risk(*moved: Array) -> Array:
         changes = dict(zip(moving, moved))
         at = jax.tree.unflatten(structure, [changes.get(i, leaf) for i, leaf in enumerate(leaves)])
+        floor = floor_risk(at)
 
         def some_priors(priors: Array) -> Array:
             choices = parts.loss.best(parts.experiment, _nudged(parts.loss, priors))[0]
-            return (priors * at.loss.risk(at.experiment, choices)).sum(1)
+            return add_up(priors * (at.loss.risk(at.experiment, choices) + floor))
 
-        return map_rows(some_priors, priors, prior_tile(parts)) + dot(priors, floor_risk(at))
+        return map_rows(some_priors, priors, prior_tile(parts))
 
     terms = []
     if moving:
@@ -157,8 +158,8 @@ def _bayes_values_jvp(primals: tuple[Parts, Array], tangents: Any) -> tuple[Arra
         terms.append(term)
     if not isinstance(prior_tangents, SymbolicZero):
         slopes = _slopes(parts, priors)
-        values = (slopes * priors).sum(1)
-        terms.append((slopes * prior_tangents).sum(1))
+        values = add_up(slopes * priors)
+        terms.append(add_up(slopes * prior_tangents))
     return values, sum(terms[1:], terms[0])
 
 

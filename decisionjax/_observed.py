@@ -1,6 +1,5 @@
 """Posteriors and decisions at the observations that were made."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from decisionjax._batch import are_distributions, as_priors, refuse, row_dots
 from decisionjax._checks import place, require_fits
 from decisionjax._decision import Decision
 from decisionjax._kernels import condition, decide_now
+from decisionjax._precision import Kernel, has_faint
 from decisionjax._problem import Parts, Problem, no_data, placed, read_observation
 from decisionjax._pytree import replace
 from decisionjax._tiles import folds_vmap, map_rows, tile_size
@@ -82,21 +82,40 @@ def _decision(loss: Loss, beliefs: Array) -> Decision:
     return Decision(loss.action(choices), values, expected, None)
 
 
-decide_at = jax.jit(functools.partial(_after_observing, _decision), static_argnums=3)
-_posterior_at = jax.jit(functools.partial(_after_observing, lambda _, p: p), static_argnums=3)
+def _observing(summarise: Callable[[Loss, Array], Any]) -> Callable[..., tuple[Any, Array]]:
+    def after_observing(parts: Parts, priors: Array, reading: Any, is_index: bool) -> Any:
+        return _after_observing(summarise, parts, priors, reading, is_index)
+
+    kernel = Kernel(after_observing, 3)
+
+    def run(problem: Problem | Parts, priors: Any, reading: Any, is_index: bool) -> Any:
+        count = math.prod(_batch_shape(priors, reading))
+        return kernel(
+            problem,
+            priors,
+            reading,
+            option=is_index,
+            count=count,
+            is_faint=lambda _: has_faint(priors),
+        )
+
+    return run
+
+
+decide_at = _observing(_decision)
+_posterior_at = _observing(lambda _, beliefs: beliefs)
 
 
 def _checked(
     kernel: Any, width: int, problem: Problem, prior: Any, observation: Any, index: Any
 ) -> Any:
-    parts = placed(problem)
     priors = as_priors(prior, problem.states, problem.n_states)
     reading, is_index = None, False
     if observation is not None or index is not None:
         experiment = problem.parts.experiment
         reading, is_index = read_observation(experiment, problem.observations, observation, index)
         require_fits("the result", *_batch_shape(priors, reading), width)
-    results, sound = kernel(parts, priors, reading, is_index)
+    results, sound = kernel(problem, priors, reading, is_index)
     traced = is_traced(sound)
     if traced or not np.asarray(sound).all():
         if not is_traced(priors):

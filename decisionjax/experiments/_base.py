@@ -1,5 +1,6 @@
 """The seam between likelihoods and everything that uses them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from decisionjax._arrays import Numbers
+from decisionjax._arrays import Numbers, add_up
 from decisionjax._checks import as_indices, require_fits
 from decisionjax._labels import Labels
 from decisionjax._pytree import pytree, static
@@ -79,7 +80,7 @@ class Experiment:
         self, values: Float[Array, "rule k observation"], features: Float[Array, "k state"]
     ) -> Float[Array, "rule state"]:
         """The sum over k and observations of value × feature × likelihood: `weigh` transposed."""
-        return (self.expect(values) * features).sum(1)
+        return add_up(self.expect(values) * features, 1)
 
     def map_columns(self, kernel: Callable[[Array, Array], Any], batch: int) -> Any:
         """`kernel(some, table[state, some]) -> [batch, some]`, over blocks that cover the table."""
@@ -127,7 +128,7 @@ class Experiment:
     def relative_columns(
         self, index: Int[Array, " k"], support: Bool[Array, "#k state"]
     ) -> Float[Array, "k state"]:
-        """Likelihoods scaled so that the largest over `support` is 1, or left as they are."""
+        """Likelihoods up to a factor, which keeps the largest over `support` from underflow."""
         return relative(self.log_columns(index), support)
 
 
@@ -140,4 +141,9 @@ def relative(log_likelihood: Array, support: Array) -> Array:
     peak = jnp.where(support, log_likelihood, -jnp.inf).max(-1, keepdims=True)
     peak = lax.stop_gradient(jnp.where(peak > -jnp.inf, peak, 0))
     # States outside the support can lie far above the peak, and must stay finite.
-    return jnp.exp(jnp.minimum(log_likelihood - peak, np.log(jnp.finfo(peak.dtype).max) / 2))
+    reach = round(np.log(float(jnp.finfo(peak.dtype).max)) / 2)
+    logs = jnp.minimum(log_likelihood - peak, reach)
+    # The peak's state may have the faintest of priors, so `exp` must not lose those far below it.
+    is_far = logs < -reach
+    factor = jnp.where(is_far, 2.0**40 * math.exp(-reach), 2.0**40).astype(logs.dtype)
+    return jnp.exp(jnp.where(is_far, logs + reach, logs)) * factor

@@ -6,9 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import special
 
-from decisionjax._arrays import Numbers, constant, is_traced, matmul, namespace, spoil
+from decisionjax._arrays import Numbers, constant, drifts, is_traced, matmul, namespace, spoil
 from decisionjax._checks import (
     NEGATIVE_ROOM,
     as_count,
@@ -53,15 +52,25 @@ def _log_factorials(largest: int) -> np.ndarray:
     return np.fromiter(map(math.lgamma, range(1, largest + 2)), float)
 
 
-def _counting(counts: np.ndarray, log_ways: np.ndarray, p: Numbers) -> tuple[Numbers, Any]:
-    """`log(ways × Π p^count)` by state and observation, and `Logged.edge` for it."""
+def _counting(
+    counts: np.ndarray, log_ways: np.ndarray, p: Numbers, n: int | None = None
+) -> tuple[Numbers, Any]:
+    """Log-probabilities by state and observation, and `Logged.edge` for them.
+
+    They are of `ways × Π p^count` for `n` trials, and have a factor `exp(-p)` if there is no `n`.
+    """
     require_fits("the likelihood", len(p), len(counts))
     xp = namespace(p)
     multiply = matmul if xp is jnp else np.matmul
     powers = counts.T.astype(p.dtype)
     zero = p <= 0
-    table = multiply(xp.log(xp.where(zero, 1, p)), powers)
-    table += log_ways.astype(p.dtype)
+    if drifts(p.dtype, counts.max()):
+        table = _from_deviances(counts, log_ways, p, n)
+    else:
+        table = multiply(xp.log(xp.where(zero, 1, p)), powers)
+        table += log_ways.astype(p.dtype)
+        if n is None:
+            table -= p
     if xp is np:
         some = zero.any(1)
         table[some] = np.where(zero[some] @ powers > 0, -np.inf, table[some])
@@ -73,10 +82,31 @@ def _counting(counts: np.ndarray, log_ways: np.ndarray, p: Numbers) -> tuple[Num
     return jnp.where(misses > 0, -jnp.inf, table), edge
 
 
+def _from_deviances(counts: np.ndarray, log_ways: np.ndarray, p: Numbers, n: int | None) -> Numbers:
+    """`_counting`'s table as each count's fall from its likeliest state.
+
+    The plain formula's terms grow with the counts and cancel. Here the large ones cancel on the
+    host, in float64. As there, a probability of 0 counts as 1 in its power.
+    """
+    scale, divisors = n or 1, np.maximum(counts, 1)
+    peaks = log_ways + (counts * np.log(divisors / scale)).sum(1) - (0 if n else counts.sum(1))
+    table = jnp.asarray(peaks, p.dtype)
+    if n:  # The sum is 1, but has a slope.
+        table += n * (p - constant(p)).sum(1, keepdims=True)
+    for own, count, divisor in zip(p.T[..., None], counts.T, divisors.T):
+        surplus = scale * own - count
+        is_near = abs(surplus) < count / 2
+        near = jnp.log1p(jnp.where(is_near, surplus / divisor, 0))
+        far = jnp.log(scale * jnp.where(own > 0, own, 1)) - np.log(divisor).astype(p.dtype)
+        table += count * jnp.where(is_near, near, far) - surplus
+    return table
+
+
 def _trials(counts: np.ndarray, p: Numbers, /, **fields: Any) -> Experiment:
-    factorials = _log_factorials(counts[0].sum())
-    table, edge = _counting(counts, factorials[-1] - factorials[counts].sum(1), p)
-    if is_traced(table):  # In float32, large log-factorials round the rows' sums away from 1.
+    n = int(counts[0].sum())
+    factorials = _log_factorials(n)
+    table, edge = _counting(counts, factorials[-1] - factorials[counts].sum(1), p, n)
+    if is_traced(table):  # In float32, roundings take the rows' sums away from 1.
         table -= constant(log_sums(table))[:, None]
     return logged(table, edge=edge, **fields)
 
@@ -121,19 +151,21 @@ def hypergeometric(population: int, successes: Any, draws: int) -> Experiment:
     successes, states = read_by_state(successes, "successes")
     require_axes(successes, "successes", "state")
     xp = namespace(successes)
-    whole = (successes >= 0) & (successes <= population) & (successes == xp.floor(successes))
+    whole = (successes >= 0) & (successes <= float(population)) & (successes == xp.floor(successes))
     rule = f"it must be a whole number from 0 to {population}"
     successes = spoil(successes, require(whole, successes, "successes", rule, [states]))
 
-    def log_choices(total: Numbers) -> Numbers:
-        """log C(total, x) for x up to `draws`, by a sum that a huge population does not round."""
-        taken = np.arange(draws)
-        terms = safe_log(xp.maximum(total[:, None] - taken, 0) / (taken + 1))
-        return xp.pad(xp.cumsum(terms, 1), ((0, 0), (1, 0)))
-
     def build(successes: Numbers) -> Experiment:
         require_fits("the likelihood", len(successes), draws + 1)
-        table = log_choices(successes) + log_choices(population - successes)[:, ::-1]
+        # Each count's probability over the last one's. Summed outward from the mode, their
+        # logarithms stay small wherever there is any probability.
+        taken, successes = np.arange(draws, dtype=float), successes[:, None]
+        rises = xp.maximum(successes - taken, 0) * (draws - taken)
+        falls = xp.maximum(float(population) - successes - (draws - taken - 1), 0) * (taken + 1)
+        steps = xp.where(falls == 0, np.inf, safe_log(rises / xp.where(falls == 0, 1, falls)))
+        after = xp.cumsum(xp.minimum(steps, 0), 1)
+        before = xp.cumsum(xp.minimum(-steps, 0)[:, ::-1], 1)[:, ::-1]
+        table = xp.pad(after, ((0, 0), (1, 0))) + xp.pad(before, ((0, 0), (0, 1)))
         return logged(table - log_sums(table)[:, None])
 
     return sharing_rows(build, successes, states)
@@ -160,7 +192,6 @@ def poisson(rate: Any, *, max_count: int | None = None) -> Experiment:
         xp = namespace(rate)
         counts = np.arange(last + 1)[:, None]
         table, edge = _counting(counts, -_log_factorials(last), rate[:, None])
-        table = table - rate[:, None]
         table = xp.concatenate([table[:, :-1], _log_tail(table, rate)[:, None]], 1)
         return logged(table - constant(log_sums(table))[:, None], edge=edge)
 
@@ -176,7 +207,5 @@ def _log_tail(log_pmf: Numbers, rate: Numbers) -> Numbers:
     further = np.arange(last + 1, last + 40 + 9 * math.isqrt(last))
     ratios = xp.where(small, rate, 0)[:, None] / further.astype(rate.dtype)
     series = log_pmf[:, -1] + xp.log1p(xp.cumprod(ratios, 1).sum(1))
-    if xp is jnp:
-        return jnp.where(small, series, jnp.log(special.gammainc(last, jnp.maximum(rate, last))))
-    below = np.where(small, 0, np.exp(log_pmf[:, :-1]).sum(1))
-    return np.where(small, series, np.log1p(-below))
+    below = xp.where(small, 0, xp.exp(log_pmf[:, :-1]).sum(1))
+    return xp.where(small, series, xp.log1p(-below))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from decisionjax._arrays import Numbers, matmul, namespace
+from decisionjax._arrays import Numbers, add_up, drifts, matmul, namespace
 from decisionjax._labels import read_table
 from decisionjax._pytree import pytree, replace
 from decisionjax._tiles import map_rows, tile_size
@@ -86,18 +86,23 @@ class Product(Experiment):
             return sums.reshape(*batch, n_observations)
 
         @jax.checkpoint
-        def add_block(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
-            states, some = block
+        def add_block(carry: tuple[Array, Any], block: tuple[Array, Array]) -> tuple[Any, None]:
+            (total, lost), (states, some) = carry, block
             left, right = self._halves(states)
             sums = matmul(lax.collapse(some.T[:, None] * left.T, 0, 2), right)
-            return total + sums.reshape(total.shape), None
+            sums = sums.reshape(total.shape)
+            if lost is None:
+                return (total + sums, None), None
+            sums += lost  # Kahan's compensated sum.
+            return (total + sums, sums - (total + sums - total)), None
 
         tile = self._state_tile(len(flat))
         padding = (0, -n_states % tile)
         states = jnp.pad(indices(n_states), padding).reshape(-1, tile)
         blocks = jnp.pad(flat.T, (padding, (0, 0))).reshape(-1, tile, len(flat))
         empty = jnp.zeros((*batch, n_observations), weights.dtype)
-        return lax.scan(add_block, empty, (states, blocks))[0]
+        start = empty, empty if drifts(weights.dtype, len(blocks)) else None
+        return lax.scan(add_block, start, (states, blocks))[0][0]
 
     def expect(self, values: Array) -> Array:
         batch, (n_states, n_observations) = values.shape[:-1], self.shape
@@ -110,7 +115,7 @@ class Product(Experiment):
         def block(states: Array) -> Array:
             left, right = self._halves(states)
             inner = matmul(right, flat.reshape(-1, right.shape[1]).T)
-            return (inner.reshape(len(states), len(flat), -1) * left[:, None]).sum(2)
+            return add_up(inner.reshape(len(states), len(flat), -1) * left[:, None])
 
         means = map_rows(block, indices(n_states), self._state_tile(len(flat)))
         return means.T.reshape(*batch, n_states)

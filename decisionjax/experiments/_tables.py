@@ -9,14 +9,18 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from decisionjax._arrays import (
+    FLOAT32_SAFE,
     Numbers,
     constant,
     default_float,
     divide,
     dot,
+    drifts,
+    look_up,
     matmul,
     namespace,
     spoil,
+    with_slope_of,
 )
 from decisionjax._checks import (
     Axes,
@@ -26,6 +30,7 @@ from decisionjax._checks import (
     require_unit_sums,
     sum_room,
 )
+from decisionjax._float64 import in_float64
 from decisionjax._labels import Labels, matching, read_table
 from decisionjax._pytree import pytree, replace, static
 from decisionjax._tiles import tile_size
@@ -186,7 +191,7 @@ class Repeated(Experiment):
         return self.base.gather(pooled(weights, self.index, self.base.shape[0]))
 
     def expect(self, values: Array) -> Array:
-        return self.base.expect(values)[..., self.index]
+        return look_up(self.base.expect(values), self.index, -1)
 
     def map_tables(self, change: Callable[[Any], Experiment]) -> Experiment:
         return replace(self, base=self.base.map_tables(change))
@@ -210,7 +215,18 @@ class Repeated(Experiment):
 
 def pooled(weights: Array, index: Array, count: int) -> Array:
     """Sums of the last axis by group."""
-    return jnp.zeros((*weights.shape[:-1], count), weights.dtype).at[..., index].add(weights)
+
+    def scatter(weights: Array, index: Array) -> Array:
+        return jnp.zeros((*weights.shape[:-1], count), weights.dtype).at[..., index].add(weights)
+
+    def widely(weights: Array, index: Array) -> Array:
+        return scatter(weights.astype(np.float64), index).astype(np.float32)
+
+    sums = scatter(weights, index)
+    # Groups of unknown sizes cannot be cut into runs, so long ones are added in float64.
+    if drifts(weights.dtype, len(index), weights.size // len(index)):
+        return with_slope_of(in_float64(widely, weights, index), sums)
+    return sums
 
 
 def safe_log(x: Numbers) -> Numbers:
@@ -266,15 +282,11 @@ def from_probabilities(table: Numbers, axes: Axes, normalize: bool) -> Tabular:
         if is_off and abs(table.sum(0) - 1).max() <= sum_room(len(table)):
             mend = "the columns sum to 1, so it may be transposed: rows must be states"
         valid &= require_unit_sums(totals, table.shape[1], "likelihood", axes[:1], mend)
-    if xp is np and table.min() < _FLOAT32_SAFE:
+    if xp is np and table.min() < FLOAT32_SAFE:
         table = np.maximum(table, 0, out=table)
-        if default_float() == np.float32 and np.any((table > 0) & (table < _FLOAT32_SAFE)):
-            return logged(safe_log(table))
+        if default_float() == np.float32 and np.any((table > 0) & (table < FLOAT32_SAFE)):
+            return logged(safe_log(table))  # A cast to float32 would lose these probabilities.
     return Dense(spoil(table, valid))
-
-
-# Smaller probabilities are kept as logarithms, since a cast to float32 would lose them.
-_FLOAT32_SAFE = 1e-30
 
 
 def from_log(log_likelihood: Any, *, normalize: bool = False) -> Experiment:

@@ -1,13 +1,13 @@
 """The seam between losses and everything that uses them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from decisionjax._arrays import Numbers, constant, namespace, spoil
+from decisionjax._arrays import Numbers, add_up, constant, is_traced, namespace, on_host, spoil
 from decisionjax._checks import require_axes, require_finite, require_non_negative
 from decisionjax._labels import Labels, read_together
 from decisionjax._pytree import pytree, replace, static
@@ -60,6 +60,17 @@ class Loss:
         """Each state's largest excess, over the actions that a Bayes rule could take."""
         raise NotImplementedError
 
+    def _factors(self) -> list[Numbers]:
+        """The sizes of the numbers that kernels multiply probabilities by."""
+        return [self.largest_excess()]
+
+    @functools.cached_property
+    def is_extreme(self) -> bool:
+        """Whether products with the loss's concrete numbers could leave float32's range."""
+        with np.errstate(all="ignore"):
+            known = [sizes for sizes in on_host(self)._factors() if not is_traced(sizes)]
+        return any(np.any((x > 0) & (x < 1e-18) | (x > 1e36)) for x in map(np.asarray, known))
+
     def action(self, choice: Array) -> Array:
         """The action that a user sees."""
         return choice
@@ -105,7 +116,7 @@ class Loss:
         return map_rows(some_priors, priors, tile, differentiable=False)
 
     def _exact_excess(self, experiment: Experiment) -> Callable[[Array], Array]:
-        return lambda priors: self.best(experiment, priors)[1].sum(1)
+        return lambda priors: add_up(self.best(experiment, priors)[1])
 
     def _by_shortcut(
         self, shortcut: Shortcut, tile: int, experiment: Experiment, priors: Array
@@ -147,7 +158,7 @@ def expectation(
     experiment: Experiment, excess: Callable[[Array, Array], Array], rules: Array
 ) -> Float[Array, "rule state"]:
     def block(states: Array, table: Array) -> Array:
-        return (table * excess(states[:, None], rules[:, None])).sum(2)
+        return add_up(table * excess(states[:, None], rules[:, None]))
 
     return experiment.map_states(block, len(rules))
 
@@ -176,7 +187,11 @@ class Estimation(Loss):
 
     def largest_excess(self) -> Array:
         low, high = self.target - self.target.min(0), self.target - self.target.max(0)
-        return self.weight * jnp.maximum(self.penalty(low), self.penalty(high))
+        return self.weight * namespace(self).maximum(self.penalty(low), self.penalty(high))
+
+    def _factors(self) -> list[Numbers]:
+        unweighted = replace(self, weight=1, floor=np.zeros(self.n_states))
+        return [self.largest_excess(), unweighted.largest_excess(), self.weight]
 
     def reordered(self, order: np.ndarray) -> Self:
         fields = {name: getattr(self, name)[order] for name in ("floor", "target", "weight")}

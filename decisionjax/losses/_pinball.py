@@ -8,10 +8,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from decisionjax._arrays import (
+    MANY_ROWS,
     Numbers,
+    add_up,
     constant,
     dot,
     first_true,
+    look_up,
     matmul,
     namespace,
     spoil,
@@ -33,6 +36,8 @@ class Pinball(Estimation):
     """Some best action is always a target, so a choice is a target's rank."""
 
     quantile: Float[Numbers, ""]
+    # 1 - quantile, taken before a cast to float32 can round it away.
+    complement: Float[Numbers, ""]
     order: Int[Numbers, " state"]
 
     @property
@@ -49,7 +54,11 @@ class Pinball(Estimation):
 
     def penalty(self, error: Array) -> Array:
         # Unlike `maximum`, this keeps a zero derivative in the quantile at zero error.
-        return error * jnp.where(error > 0, self.quantile, self.quantile - 1)
+        xp = namespace(error, self.quantile)
+        return error * xp.where(error > 0, self.quantile, -self.complement)
+
+    def _factors(self) -> list[Numbers]:
+        return [*super()._factors(), self.quantile, self.complement]
 
     def action(self, choice: Array) -> Array:
         return self.ranked[choice] + self.origin
@@ -62,18 +71,29 @@ class Pinball(Estimation):
         return self.centred_excess(states, self.ranked[choice])
 
     def risk(self, experiment: Experiment, choices: Array) -> Array:
-        return replace(self, origin=0).action_risk(experiment, self.ranked[choices])
+        return replace(self, origin=0).action_risk(experiment, look_up(self.ranked, choices))
 
     def _masses(self, priors: Array, table: Array) -> Float[Array, "prior rank observation"]:
         return (priors * self.weight)[:, self.order, None] * table[self.order]
 
     def best(self, experiment: Experiment, priors: Array) -> tuple[Array, Array]:
+        # Mass is counted from the nearer end, since a sum near 1 cannot resolve a thin tail.
+        from_top = self.quantile > self.complement
+        inward = replace(self, order=jnp.where(from_top, self.order[::-1], self.order))
+
         def block(_: Array, table: Array) -> tuple[Array, Array]:
-            masses = self._masses(priors, table)
-            below = jnp.cumsum(masses, 1)
-            rank = first_true(below >= self.quantile * (1 - tie_width(below)) * below[:, -1:], 1)
-            errors = self.ranked[:, None] - self.ranked[rank][:, None]
-            return rank, (masses * self.penalty(errors)).sum(1)
+            masses = inward._masses(priors, table)
+            tails = jnp.cumsum(masses, 1)
+            total, tie = tails[:, -1:], tie_width(tails)
+            is_past = jnp.where(
+                from_top,
+                tails > self.complement * (1 + tie) * total,
+                tails >= self.quantile * (1 - tie) * total,
+            )
+            place = first_true(is_past, 1)
+            errors = inward.ranked[:, None] - inward.ranked[place][:, None]
+            rank = jnp.where(from_top, self.n_states - 1 - place, place)
+            return rank, add_up(masses * self.penalty(errors), 1)
 
         return experiment.map_columns(block, len(priors))
 
@@ -91,11 +111,16 @@ class Pinball(Estimation):
         return self._penalties(self._masses(priors, experiment.rows()), 1)
 
     def mixed_risk(self, experiment: Experiment, mixtures: Array) -> Array:
-        by_rank = (self._penalties(mixtures, -1) * experiment.rows(self.order)).sum(2)
+        by_rank = add_up(self._penalties(mixtures, -1) * experiment.rows(self.order))
         return self.weight * jnp.zeros_like(by_rank).at[:, self.order].set(by_rank)
 
     def bayes_excess(self, experiment: Experiment, priors: Array) -> Array:
-        if not isinstance(experiment, Tabular) or len(priors) < 256 or self.n_states > 2**11:
+        longest = 2**9 if priors.dtype == np.float32 else 2**11  # The running sums below drift.
+        if (
+            not isinstance(experiment, Tabular)
+            or len(priors) < MANY_ROWS
+            or self.n_states > longest
+        ):
             return super().bayes_excess(experiment, priors)
         # The best action leaves each gap between targets on its cheaper side, which costs
         # gap × min((1 - q) × mass below, q × mass above).
@@ -110,10 +135,8 @@ class Pinball(Estimation):
             def cross_gap(carry: tuple[Array, Array], state: Any) -> tuple[Any, None]:
                 prior, row, gap = state
                 below = carry[0] + prior[:, None] * row
-                return (
-                    below,
-                    carry[1] + gap * jnp.minimum(below - q * below, goal - q * below),
-                ), None
+                cheaper = jnp.minimum(self.complement * below, goal - q * below)
+                return (below, carry[1] + gap * cheaper), None
 
             start = (jnp.zeros_like(goal),) * 2
             (_, total), _ = lax.scan(cross_gap, start, (ranked_priors.T, masses, gaps), unroll=8)
@@ -138,7 +161,7 @@ def pinball(target: Any, quantile: Any, weight: Any = 1, offset: Any = 0) -> Los
         raise ValueError(f"quantile must be one number, got shape {q.shape}; vmap over several")
     valid = require((q > 0) & (q < 1), q, "quantile", "it must lie strictly between 0 and 1")
     fields["floor"] = spoil(fields["floor"], valid)
-    return Pinball(**fields, quantile=q, order=_ranking(fields["target"]))
+    return Pinball(**fields, quantile=q, complement=1 - q, order=_ranking(fields["target"]))
 
 
 def absolute(target: Any, weight: Any = 1, offset: Any = 0) -> Loss:

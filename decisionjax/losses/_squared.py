@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from decisionjax._arrays import divide, dot, opaque
+from decisionjax._arrays import MANY_ROWS, add_up, divide, dot, opaque
 from decisionjax._checks import require_axes
 from decisionjax._pytree import pytree
 from decisionjax._tiles import tile_size
@@ -53,19 +53,19 @@ class Squared(Estimation):
 
         def spread(index: Array, table: Array) -> Array:
             excess = self.excess(indices(self.n_states)[:, None], choices[:, None, index])
-            return (priors[:, :, None] * table * excess).sum(1)
+            return add_up(priors[:, :, None] * table * excess, 1)
 
         return choices, experiment.map_columns(spread, len(priors))
 
     def bayes_excess(self, experiment: Experiment, priors: Array) -> Array:
-        if not isinstance(experiment, Tabular) or len(priors) < 256:
+        if not isinstance(experiment, Tabular) or len(priors) < MANY_ROWS:
             return super().bayes_excess(experiment, priors)
         # Moments about each observation's mean under a flat prior seldom cancel much.
         masses = opaque(self.weight[:, None] * experiment.rows())
         centres = self._means(experiment, jnp.ones_like(self.weight)[None])[0]
         errors = self._coordinates()[:, :, None] - centres[:, None]
         firsts = [opaque(masses * error) for error in errors]
-        second = (masses * errors**2).sum((0, 2))
+        second = add_up(masses * (errors**2).sum(0))
         tiny = jnp.finfo(masses.dtype).tiny
 
         def shortcut(some: Array) -> tuple[Array, Array]:
@@ -73,7 +73,7 @@ class Squared(Estimation):
             moments = [dot(some, first) for first in firsts]
             explained = functools.reduce(jnp.add, [m * (m / mass) for m in moments])
             total = dot(some, second)
-            return total - explained.sum(1), total
+            return total - add_up(explained), total
 
         width = (1 + len(firsts)) * experiment.shape[1] + self.n_states
         return self._by_shortcut(shortcut, tile_size(width, fused=True), experiment, priors)

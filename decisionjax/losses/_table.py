@@ -10,7 +10,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from decisionjax._arrays import Numbers, constant, dot, first_minimum, opaque, spoil
+from decisionjax._arrays import (
+    MANY_ROWS,
+    Numbers,
+    add_up,
+    constant,
+    dot,
+    first_minimum,
+    look_up,
+    opaque,
+    spoil,
+)
 from decisionjax._checks import Axes, require_axes, require_finite
 from decisionjax._pytree import pytree, replace
 from decisionjax._tiles import map_evenly, map_rows, on_cpu, tile_size
@@ -68,7 +78,7 @@ class Table(Loss):
     def risk(self, experiment: Experiment, choices: Array) -> Array:
         if self.n_actions > 32 and isinstance(experiment, Tabular):
             # Looking losses up has no action axis, but runs far below a product's rate.
-            return (self.table.T[choices] * experiment.rows().T).sum(1)
+            return add_up(look_up(self.table.T, choices) * experiment.rows().T, 1)
         chosen = choices[:, None] == indices(self.n_actions)[:, None]
         return self.mixed_risk(experiment, chosen.astype(self.table.dtype))
 
@@ -77,7 +87,7 @@ class Table(Loss):
     ) -> Float[Array, "action state observation"] | None:
         """Loss × likelihood, if it is small and there are priors enough to repay forming it."""
         terms = math.prod(experiment.shape) * self.n_actions
-        if not isinstance(experiment, Tabular) or len(priors) < 256 or terms > 2**23:
+        if not isinstance(experiment, Tabular) or len(priors) < MANY_ROWS or terms > 2**23:
             return None
         return self.table.T[:, :, None] * experiment.rows()
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from decisionjax._arrays import dot, first_minimum
+from decisionjax._arrays import MANY_ROWS, add_up, dot, first_minimum, namespace
 from decisionjax._checks import as_count, require_fits
 from decisionjax._pytree import pytree
 from decisionjax._tiles import tile_size
@@ -32,7 +32,7 @@ class ZeroOne(Loss):
         return 1 - np.eye(self.n_states, dtype=dtype)
 
     def largest_excess(self) -> Array:
-        return jnp.ones_like(self.floor)
+        return namespace(self.floor).ones_like(self.floor)
 
     def excess(self, states: Array, choice: Array) -> Array:
         return (states != choice).astype(self.floor.dtype)
@@ -47,11 +47,11 @@ class ZeroOne(Loss):
         return _sums_of_others(priors[:, :, None] * experiment.rows())
 
     def mixed_risk(self, experiment: Experiment, mixtures: Array) -> Array:
-        return (_sums_of_others(mixtures) * experiment.rows()).sum(2)
+        return add_up(_sums_of_others(mixtures) * experiment.rows())
 
     def bayes_excess(self, experiment: Experiment, priors: Array) -> Array:
         n_states, n_observations = experiment.shape
-        if not isinstance(experiment, Tabular) or len(priors) < 256:
+        if not isinstance(experiment, Tabular) or len(priors) < MANY_ROWS:
             return super().bayes_excess(experiment, priors)
         if n_states <= 4:  # Too short an axis to reduce over quickly.
             as_table = Table(self.floor, 1 - jnp.eye(n_states, dtype=priors.dtype))
@@ -73,13 +73,13 @@ def _likeliest(masses: Array) -> tuple[Array, Array]:
     """The largest of `masses[:, state, :]`, and the others' sum, which does not cancel."""
     top = first_minimum(-masses, 1)
     is_top = indices(masses.shape[1])[:, None] == top[:, None]
-    return top, jnp.where(is_top, 0, masses).sum(1)
+    return top, add_up(jnp.where(is_top, 0, masses), 1)
 
 
 def _sums_of_others(masses: Array) -> Array:
     top, rest = _likeliest(masses)
     is_top = indices(masses.shape[1])[:, None] == top[:, None]
-    return jnp.where(is_top, rest[:, None], masses.sum(1, keepdims=True) - masses)
+    return jnp.where(is_top, rest[:, None], add_up(masses, 1)[:, None] - masses)
 
 
 def zero_one(n_states: int) -> Loss:
