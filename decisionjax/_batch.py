@@ -26,7 +26,7 @@ def as_priors(prior: Any, states: Labels, n_states: int, name: str = "prior") ->
     """`prior` as an array in the problem's order of states. Its values are not yet checked."""
     is_plain = isinstance(prior, jax.Array) or type(prior) in (np.ndarray, np.memmap)
     if not is_plain or prior.dtype not in (np.float32, np.float64):
-        prior, labels = read_priors(prior, name)
+        prior, labels = read_priors(prior, name, states)
         prior = align(prior, labels, states or range(n_states), name, -1)
     if prior.shape[-1:] != (n_states,):
         raise ValueError(
