@@ -15,9 +15,11 @@ from decisionjax._arrays import (
     default_float,
     first_minimum,
     is_traced,
+    namespace,
     on_host,
     spoil,
 )
+from decisionjax._certify import Certified, certify
 from decisionjax._checks import as_count, as_numbers, require, require_fits
 from decisionjax._decision import Decision
 from decisionjax._float64 import in_float64
@@ -25,14 +27,13 @@ from decisionjax._frozen import dependence, frozen
 from decisionjax._kernels import floor_risk
 from decisionjax._problem import Parts, Problem, no_data, require_problem
 from decisionjax._pytree import replace
-from decisionjax._report import Report, report
 from decisionjax._rule import rule_for
 from decisionjax._solution import Evidence, Solution, require_converged
 from decisionjax.losses._table import Table
 from decisionjax.priors._sets import PriorSet, set_for
 from decisionjax.solvers._ascent import Ascent
 from decisionjax.solvers._combined import Combined
-from decisionjax.solvers._game import Game, when
+from decisionjax.solvers._game import Game, negligible_gap, when
 from decisionjax.solvers._newton import Newton
 from decisionjax.solvers._padding import padded
 from decisionjax.solvers._vertex import may_randomise_needlessly, to_vertex
@@ -97,22 +98,27 @@ def solve(
     tol: Any,
     max_steps: Any,
     background: Any = None,
+    aim: Any = None,
 ) -> Solution:
-    """`minimax`, for checked arguments. `background` is that of `Game`."""
+    """`minimax`, for checked arguments.
+
+    `background` is that of `Game`. The solver tries for `aim`, if that is given, in place of `tol`.
+    """
     dtype, loss = default_float(), problem.parts.loss
     if not loss.smooth:
         require_fits("a rule", loss.n_choices, problem.n_observations, 16, mend="use fewer states")
 
-    def solved(parts: Parts, priors: PriorSet, tol: Any, max_steps: Any) -> Report:
+    def solved(parts: Parts, priors: PriorSet, tol: Any, max_steps: Any) -> Certified:
         smallest = parts.loss.floor.min()
         shifted = replace(parts.loss, floor=parts.loss.floor - smallest)
-        game = Game(parts.experiment, shifted, priors, tol, background)
+        game = Game(parts.experiment, shifted, priors, tol, negligible_gap(shifted), background)
         roomy = game if is_traced(problem.parts) else padded(game)
+        roomy = roomy if aim is None else roomy._replace(tol=aim)
         progress = solver.solve(roomy, max_steps)
         if (loss.n_actions or 1) > 1 and background is None and not isinstance(solver, Ascent):
             needless = may_randomise_needlessly(on_host(progress))
             progress = when(needless, functools.partial(to_vertex, roomy), progress)
-        return report(game, roomy, progress, smallest, dtype)
+        return certify(game, roomy, progress, smallest, dtype)
 
     found = in_float64(solved, problem.parts, priors, tol, max_steps)
     value, fixed = found.value, problem
@@ -163,20 +169,29 @@ def minimax_action(problem: Problem) -> Decision:
     if loss.n_actions is None:
         # A convex loss gains nothing from randomising, so this is the game without data.
         blind = replace(problem, parts=Parts(no_data(loss.n_states), loss), observations=None)
-        solution = minimax(blind, tol=1e-12, throw=False)
-        return Decision(solution.rule.actions[0], solution.value, None, None)
-    smallest = constant(loss.floor.min())
-    shifted = replace(loss, floor=loss.floor - smallest)
-    return replace(_best_worst(shifted, smallest), actions=problem.actions)
+        tol = np.float64(default_tol())
+        solution = solve(blind, PriorSet(), Combined(), tol, None, aim=np.float64(1e-12))
+        if not is_traced(solution.converged):
+            require_converged(solution, tol, "call minimax on the problem without data")
+        action = spoil(solution.rule.actions[0], solution.converged)
+        return Decision(action, solution.value, None, None)
+    xp, dtype = namespace(loss), default_float()
+    level = constant(loss.floor.max())  # No action's worst loss is less.
+    if isinstance(loss, Table):
+        worst = (loss.table + (loss.floor - level)[:, None]).max(0)
+    else:
+        worst = xp.full(loss.n_states, float(loss.n_states > 1))
+    if xp is np and abs(least := worst.min() + level) > float(np.finfo(dtype).max):
+        raise ValueError(
+            f"the least worst loss is {least:.3g}, which overflows {dtype}; change the loss's "
+            "unit, or turn on jax_enable_x64"
+        )
+    with np.errstate(over="ignore"):  # Actions that are out of the question may overflow.
+        ranks, worst = worst.astype(dtype), (worst + level).astype(dtype)
+    return replace(_least(ranks, worst, ~xp.isnan(loss.floor).any()), actions=problem.actions)
 
 
 @jax.jit
-def _best_worst(loss: Any, smallest: Array) -> Decision:
-    loss = cast_floats(loss, default_float())
-    if isinstance(loss, Table):
-        worst = (loss.table + loss.floor[:, None]).max(0)
-    else:
-        worst = jnp.full(loss.n_states, float(loss.n_states > 1))
-    action = first_minimum(worst)
-    decision = Decision(action, worst[action] + smallest, worst + smallest, None)
-    return spoil(decision, ~jnp.isnan(loss.floor).any())
+def _least(ranks: Array, worst: Array, valid: Array) -> Decision:
+    action = first_minimum(ranks)
+    return spoil(Decision(action, worst[action], worst, None), valid)

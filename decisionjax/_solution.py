@@ -29,9 +29,10 @@ class Solution(Displayed):
     """A least-favorable prior and a minimax rule, with the bounds that prove them.
 
     Attributes:
-        value: The midpoint of the bounds, or NaN if they did not converge. It alone is
+        value: The midpoint of the bounds, or NaN if they did not meet. It alone is
             differentiable, once, in the likelihood and the loss.
-        converged: Whether `upper - lower <= tol * (upper - smallest loss)`.
+        converged: Whether the prior is in the set, and `0 <= upper - lower <= tol * (upper -
+            smallest loss)` but for rounding.
         steps: How many steps the solver took.
         atoms: From `minimax_continuous`, the points that `prior` weighs; otherwise None.
     """
@@ -93,9 +94,15 @@ class ConvergenceError(RuntimeError):
 
 def require_converged(solution: Solution, tol: float, advice: str) -> None:
     if not solution.converged:
+        _, rule, lower, upper = solution.evidence
+        finer = ", or turn on jax_enable_x64" if upper.dtype == np.float32 else ""
+        if np.isinf(float(lower)) or float(lower) == np.finfo(upper.dtype).max:
+            advice = f"that overflows {upper.dtype}: change the loss's unit{finer}"
+        elif rule.actions is not None:
+            advice += f"; if the actions need more digits, move the targets nearer to 0{finer}"
         raise ConvergenceError(
             f"after {int(solution.steps):,} steps the value is only known to lie between "
-            f"{float(solution.evidence.lower):.10g} and {float(solution.evidence.upper):.10g}, "
+            f"{float(lower):.10g} and {float(upper):.10g}, "
             f"short of tol={tol:g}; {advice}, or pass throw=False and read the bounds",
             solution,
         )

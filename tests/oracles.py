@@ -1,5 +1,6 @@
 """Independent answers, in NumPy and HiGHS, and awkward problems to try them on."""
 
+from fractions import Fraction
 from importlib import resources
 
 import numpy as np
@@ -44,18 +45,71 @@ def minimax_value(likelihood, loss, rows=None, limits=None):
 
 
 def domination(likelihood, loss, probabilities):
-    """How much better on average a rule that is nowhere worse can be, in the loss's range."""
+    """How much better on average a rule that is nowhere worse can be, in the loss's range.
+
+    Below 1e-5 this is only a bound. For any weights `w >= 1 / n`, such a rule gains at most the
+    `w`-weighted risk less the Bayes risk. HiGHS only proposes weights, so its failure passes
+    nothing: the answer is then found in rational arithmetic.
+    """
     loss = (loss - loss.min()) / (np.ptp(loss) or 1)
     risks, sums = _rule_constraints(likelihood, loss)
     probabilities = np.asarray(probabilities, float)
-    own = risk(likelihood, loss, probabilities / probabilities.sum(1, keepdims=True))
-    tight = {"primal_feasibility_tolerance": 1e-10}
-    result = optimize.linprog(risks.mean(0), risks, own, sums, np.ones(len(sums)), options=tight)
-    if not result.success:
-        return 0.0
-    rival = risks @ result.x
-    # HiGHS drops entries under 1e-9, so its rival counts only if it really is nowhere worse.
-    return own.mean() - rival.mean() if (rival <= own + 1e-14).all() else 0.0
+    probabilities = probabilities / probabilities.sum(1, keepdims=True)
+    own = risk(likelihood, loss, probabilities)
+    tight = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
+    for room in (0, 1e-10):
+        found = optimize.linprog(
+            risks.mean(0), risks, own + room, sums, np.ones(len(sums)), options=tight
+        )
+        if found.success:
+            weighted = costs(likelihood, loss, 1 / len(loss) - found.ineqlin.marginals.clip(max=0))
+            bound = (probabilities * (weighted - weighted.min(1, keepdims=True))).sum()
+            if bound < 1e-5:
+                return bound
+    # The variables move probability from each action in use to each other action.
+    observations, used = np.nonzero(probabilities)
+    likelihood, loss = exactly(likelihood), exactly(loss)
+    changes = likelihood[:, observations, None] * (loss[:, None] - loss[:, used, None])
+    changes = changes.reshape(len(loss), -1)
+    sources = np.repeat(np.eye(len(used), dtype=int), loss.shape[1], 1)
+    limits = np.r_[[0] * len(loss), exactly(probabilities[observations, used])]
+    return float(_exact_maximum(-changes.sum(0), np.r_[changes, sources], limits) / len(loss))
+
+
+def exactly(array):
+    return np.vectorize(Fraction, [object])(np.asarray(array, float))
+
+
+def _exact_maximum(gains, rows, limits):
+    """The most of `gains @ x` with `rows @ x <= limits` and `x >= 0`, where `limits >= 0`."""
+    table = np.r_[np.c_[rows, limits], [np.r_[gains, 0]]] + Fraction(0)
+    # Ties go by a second right-hand side, so the simplex method cannot cycle.
+    table = np.c_[table, exactly(np.random.default_rng(0).uniform(1, 2, len(table)))]
+    while table[-1, column := table[-1, :-2].argmax()] > 0:
+        rates = table[:, column].copy()
+        row = min(np.flatnonzero(rates[:-1] > 0), key=lambda i: tuple(table[i, -2:] / rates[i]))
+        table[:, column], table[row, column] = Fraction(0), Fraction(1)
+        table[row] /= rates[row]
+        rates[row] = 0
+        some = np.ix_(np.flatnonzero(rates), np.flatnonzero(table[row]))
+        table[some] -= rates[some[0]] * table[row, some[1]]
+    return -table[-1, -2]
+
+
+def exact_value(likelihood, loss, rows=(), limits=()):
+    """`minimax_value` in rational arithmetic, for small problems. None if the set is empty."""
+    likelihood, loss = exactly(likelihood), exactly(loss)
+    likelihood = likelihood / likelihood.sum(1, keepdims=True)
+    (n_states, n_observations), least = likelihood.shape, loss.min()
+    # The variables are the prior and each observation's least cost. Mass earns 1, so all is used.
+    own = (likelihood[:, :, None] * (loss - least)[:, None]).reshape(n_states, -1).T
+    cone = exactly(rows).reshape(-1, n_states) - exactly(limits).reshape(-1, 1)
+    on_prior = np.r_[-own, cone, np.ones((1, n_states), int)]
+    on_costs = np.zeros((len(on_prior), n_observations), int)
+    on_costs[: len(own)] = np.repeat(np.eye(n_observations), loss.shape[1], 0)
+    total = [0] * (len(on_prior) - 1) + [1]
+    most = _exact_maximum([1] * (n_states + n_observations), np.c_[on_prior, on_costs], total)
+    return float(most - 1 + least) if most else None
 
 
 DEGENERATE_SHAPES = [
@@ -123,7 +177,7 @@ def faults(likelihood, loss, solution, tol):
         "rule": rule.min() >= 0 and abs(rule.sum(1) - 1).max() <= 4 * eps,
         "lower": lower <= least + smallest + rounding,
         "upper": upper >= worst + smallest - rounding,
-        "gap": worst - least <= tol * worst + 2e-15 * np.ptp(loss),
+        "gap": worst - least <= tol * worst + 2e-15 * shifted.min(where=shifted > 0, initial=1e99),
         "reported gap": upper - lower <= tol * worst + 4 * eps * abs(upper) + 4 * rounding,
     }
     return [name for name, holds in checks.items() if not holds]

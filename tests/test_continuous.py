@@ -1,8 +1,9 @@
 """Continuous parameters. The published values are checked by the examples in the docs."""
 
 import numpy as np
+import oracles
 import pytest
-from scipy import stats
+from scipy import optimize, stats
 
 import decisionjax as dj
 from decisionjax import experiments, losses
@@ -65,10 +66,55 @@ def test_the_discretisation_is_held_and_constants_do_not_matter(x64):
     assert float(shifted.value - plain.value) == pytest.approx(1e9, abs=1e-6)
 
 
+def rare_defects(p):
+    return dj.Problem(experiments.binomial(3000, p), np.c_[p > 6e-4, p < 2e-4])
+
+
+def test_a_peak_between_the_scan_points(dtype):
+    # The value is that of the test between the two points at which the loss jumps.
+    likelihood = stats.binom.pmf(np.arange(20), 3000, [[2e-4], [6e-4]])
+    value = oracles.minimax_value(likelihood, 1 - np.eye(2))
+    assert value == pytest.approx(0.300966, abs=1e-6)
+    solution = dj.minimax_continuous(rare_defects, (0, 1))
+    assert value - 1e-6 < solution.lower <= solution.upper < value + 1e-6
+    at_atoms = rare_defects(np.asarray(solution.atoms, float))
+    assert float(dj.bayes_risk(at_atoms, solution.prior)) == pytest.approx(value, 1e-5)
+
+
+@pytest.mark.slow
+def test_bounds_far_wider_than_the_reading(dtype):
+    def treat(effect):
+        reading = experiments.normal(effect, edges=[-1, 0, 1])
+        return dj.Problem(reading, losses.regret(np.c_[0 * effect, -effect]))
+
+    value = -optimize.minimize_scalar(lambda t: -t * stats.norm.sf(t), (0, 1, 2)).fun
+    assert float(dj.minimax_continuous(treat, (-1e5, 3e5)).value) == pytest.approx(value, 1e-6)
+
+
+@pytest.mark.slow
+def test_huge_losses_change_nothing(dtype):
+    def weighted(p):
+        return dj.Problem(experiments.binomial(10, p), losses.squared(p, 1 / (p * (1 - p))))
+
+    def with_a_useless_action(p):
+        return dj.Problem(experiments.binomial(20, p), np.c_[p > 0.6, p < 0.4, 1e20 + 0 * p])
+
+    solution = dj.minimax_continuous(weighted, (1e-12, 1 - 1e-12))
+    assert float(solution.value) == pytest.approx(0.1, 1e-6) and solution.atoms.max() < 1
+    value = stats.binom.sf(10, 20, 0.4) + stats.binom.pmf(10, 20, 0.4) / 2
+    solution = dj.minimax_continuous(with_a_useless_action, (0, 1))
+    assert float(solution.value) == pytest.approx(value, 1e-6)
+
+
 @pytest.mark.parametrize(
     ("build", "bounds", "message"),
     [
         (bounded_mean, (1, -1), "above low"),
+        (
+            lambda t: dj.Problem(experiments.binomial(50, np.sin(t) ** 2), losses.squared(t)),
+            (0, 1e6),
+            "changes too fast",
+        ),
         (bounded_mean, (0, np.inf), "finite"),
         (bounded_mean, (np.zeros(4), np.ones(4)), "three dimensions"),
         (lambda t: bounded_mean(t[:5]), (0, 1), "one state for each"),

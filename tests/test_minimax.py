@@ -58,6 +58,11 @@ def test_rules_are_ones_that_a_person_would_use(dtype):
     assert sorted(coin.rule.probabilities.tolist()) == [[0, 1], [1, 0]]
 
 
+def test_the_oracle_sees_domination():
+    assert oracles.domination(BINARY, 1 - np.eye(2), np.eye(2)) < 1e-12
+    assert oracles.domination(BINARY, 1 - np.eye(2), np.eye(2)[::-1]) == pytest.approx(0.6)
+
+
 def check_degenerate(seeds, dtype, shapes=oracles.DEGENERATE_SHAPES):
     failures = {}
     for seed in seeds:
@@ -197,8 +202,8 @@ def test_degenerate_problems_with_real_actions(x64, kind):
 
 @pytest.mark.parametrize(
     "optimizer",
-    [None, optax.adam(0.03), optax.sgd(0.5)],
-    ids=["default", "adam", "sgd"],
+    [None, optax.adam(0.03), optax.sgd(0.5), optax.polyak_sgd()],
+    ids=["default", "adam", "sgd", "polyak"],
 )
 def test_ascent_with_any_optimiser(optimizer):
     solution = dj.minimax(dj.Problem(*oracles.digits()), solver=Ascent(optimizer), throw=False)

@@ -36,11 +36,13 @@ def accelerator_strategies(monkeypatch):
 
 def every_kernel(problem, priors):
     rule = dj.bayes_rule(problem, priors[0])
+    slopes = jax.grad(lambda *both: dj.bayes_risk(*both).sum(), (0, 1), allow_int=True)(
+        problem, priors
+    )
     return (
         dj.bayes_risk(problem, priors),
-        jax.grad(lambda *both: dj.bayes_risk(*both).sum(), (0, 1), allow_int=True)(problem, priors)[
-            1
-        ],
+        # Integer leaves have gradients of no size, which are not arrays to lower.
+        [leaf for leaf in jax.tree.leaves(slopes) if leaf.dtype != jax.dtypes.float0],
         dj.decompose(problem, priors),
         dj.information_value(problem, priors),
         dj.predictive(problem, priors),

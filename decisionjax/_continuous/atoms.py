@@ -11,7 +11,7 @@ from decisionjax.losses._squared import Squared
 
 
 class Atoms(NamedTuple):
-    points: np.ndarray
+    points: np.ndarray  # The parameters themselves, and not their places in the unit cube.
     weights: np.ndarray
     bayes_risk: float
 
@@ -27,10 +27,12 @@ def thinned(problem: Problem, weights: np.ndarray) -> np.ndarray:
     masses = weight * problem.likelihood[support]
     constant = weight * (target**2).sum(1, keepdims=True) + np.asarray(loss.floor)[support, None]
     blocks = [np.ones_like(weight), constant, masses, *(masses * t[:, None] for t in target.T)]
-    kept = np.concatenate([block / (np.abs(block).max() or 1) for block in blocks], 1)
+    # Each point is measured in units of its own weight in the loss, lest a huge one hide the rest.
+    units = 1 / np.maximum(weight / (np.median(weight) or 1), 1)
+    kept = np.concatenate([units * b / (np.abs(units * b).max() or 1) for b in blocks], 1)
     basis, strengths, _ = np.linalg.svd(kept, full_matrices=len(kept) > kept.shape[1])
     free = basis[:, (strengths > 1e-11 * strengths[0]).sum() :].T
-    own = weights[support]
+    own = weights[support] / units[:, 0]
     while len(free):  # Carathéodory: follow a free direction until a weight reaches zero.
         direction = free[0] if free[0].max() > -free[0].min() else -free[0]
         room = np.where(direction > 0, own / np.where(direction > 0, direction, 1), np.inf)
@@ -40,8 +42,8 @@ def thinned(problem: Problem, weights: np.ndarray) -> np.ndarray:
         free = np.delete(free - np.outer(free[:, gone] / free[pivot, gone], free[pivot]), pivot, 0)
         own[gone] = free[:, gone] = 0
     thin = np.zeros_like(weights)
-    thin[support] = own / own.sum()
-    return thin
+    thin[support] = own * units[:, 0]
+    return thin / thin.sum()
 
 
 def leaders(points: np.ndarray, radius: Any) -> np.ndarray:
@@ -75,6 +77,10 @@ def centres_of_mass(
 
 def merged(family: Family, points: np.ndarray, weights: np.ndarray, *merging: float) -> Atoms:
     centres, masses = centres_of_mass(points, weights, *merging)
-    problem = family.at(padded(centres, 64))
+    return weighed(family, family.points(centres), masses)
+
+
+def weighed(family: Family, points: np.ndarray, masses: np.ndarray) -> Atoms:
+    problem = family.of(padded(points, 64))
     prior = np.pad(masses, (0, problem.n_states - len(masses)))
-    return Atoms(centres, masses, float(bayes_risk(problem, prior)))
+    return Atoms(points, masses, float(bayes_risk(problem, prior)))

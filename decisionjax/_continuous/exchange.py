@@ -8,16 +8,18 @@ import jax
 import numpy as np
 
 from decisionjax._arrays import default_float
-from decisionjax._continuous.atoms import Atoms, centres_of_mass, leaders, merged, thinned
-from decisionjax._continuous.family import Family, lattice
+from decisionjax._certify import verdict
+from decisionjax._continuous.atoms import Atoms, centres_of_mass, leaders, merged, thinned, weighed
+from decisionjax._continuous.family import Family
+from decisionjax._continuous.scan import lattice
 from decisionjax._minimax import as_tol, default_tol, solve
 from decisionjax._problem import Problem
 from decisionjax._pytree import replace
-from decisionjax._report import outward
 from decisionjax._rule import Rule
 from decisionjax._solution import Evidence, Solution, require_converged
 from decisionjax.priors._sets import PriorSet
 from decisionjax.solvers._combined import Combined
+from decisionjax.solvers._game import allowance
 
 _MAX_ROUNDS = 60
 # Rounds to go on for, once the bounds meet, so that neighbouring points can be merged.
@@ -44,33 +46,44 @@ def minimax_continuous(
     """`minimax` where the state ranges over an interval, or a box of two or three dimensions.
 
     The result's `.prior` weighs its `.atoms`. Its `.upper` is the worst risk found by a scan of
-    the whole range and a climb from each peak: a numerical search, and no proof. This is a host
-    loop, so it cannot be traced.
+    the whole range, refined wherever the likelihood or the loss changes fast or jumps, and a climb
+    from each peak: a numerical search, and no proof. This is a host loop, so it cannot be traced.
 
     Args:
         build: Makes the problem whose states are these points: a NumPy array `[n]`, or `[n, d]`.
             It is called many times, and must keep the same observations and actions.
         bounds: `(low, high)`, each a number or `[d]`.
         tol, throw: As for `minimax`.
-        scan: Scan points along each axis; by default 1025, 101 or 31 in one, two or three
-            dimensions. A peak of the risk narrower than their spacing can be missed.
+        scan: Points along each axis before refining; by default 1025, 101 or 31 in one, two or
+            three dimensions. A part of the model that shows at none of them is not seen.
     """
     # Atoms settle only as the root of the gap, so float32 too aims for float64's tolerance.
     aim = float(as_tol(1e-8 if tol is None else tol))
     dtype, tol = default_float(), default_tol() if tol is None else aim
     with jax.enable_x64(True):
         family = Family(build, bounds, scan)
-        atoms, (rule, upper), converged, trail = _exchange(family, aim, tol)
-        if dtype != np.float64:  # The bound must hold for the rule as it is returned.
+        atoms, (rule, upper), trail = _exchange(family, aim, tol)
+        unrounded = atoms.bayes_risk, upper
+        if dtype != np.float64:  # The bounds must hold for the rule and the atoms as returned.
             rule = jax.tree.map(lambda x: _cast(x, dtype), rule)
-            upper = family.peaks(rule, atoms.points, upper, tol * upper / 100)[1][0]
-    terms = len(atoms.points) + family.scan.n_observations
-    lower, upper, middle = outward(atoms.bayes_risk, upper, family.smallest, terms, dtype)
-    value = np.where(converged, middle, np.nan).astype(dtype)
-    weights, points = atoms.weights.astype(dtype), family.points(atoms.points).astype(dtype)
-    fields: Any = value, np.bool_(converged), np.int32(trail[-1][0])
-    evidence = Evidence._make((weights, rule, lower, upper))
-    fields += evidence, np.array(trail, dtype).T, dtype.type(0), points
+            starts = (atoms.points - family.low) / (family.high - family.low)
+            starts = starts.reshape(-1, family.dimension)
+            upper = family.peaks(rule, starts, upper, tol * upper / 100)[1][0]
+            atoms = weighed(family, family.rounded(atoms.points, dtype), atoms.weights)
+    value, lower, upper, converged, gap = verdict(
+        atoms.bayes_risk,
+        upper,
+        tol=tol,
+        negligible=family.negligible,
+        smallest=family.smallest,
+        terms=len(atoms.points) + family.scan.n_observations,
+        dtype=dtype,
+        unrounded=unrounded,
+    )
+    trail[-1] = trail[-1][0], gap
+    fields: Any = value, converged, np.int32(trail[-1][0])
+    evidence = Evidence._make((atoms.weights.astype(dtype), rule, lower, upper))
+    fields += evidence, np.array(trail, dtype).T, dtype.type(0), atoms.points.astype(dtype)
     solution = Solution(*jax.device_put(fields))
     if throw:
         require_converged(solution, tol, "loosen tol")
@@ -89,10 +102,10 @@ def _blend(first: Rule, second: Rule, share: float) -> Rule:
 
 def _exchange(
     family: Family, tol: float, enough: float
-) -> tuple[Atoms, _Plan, bool, list[tuple[int, float]]]:
+) -> tuple[Atoms, _Plan, list[tuple[int, float]]]:
     backbone = lattice(_BACKBONE[family.dimension], family.dimension)
     points = _filled(backbone, 128 if family.dimension == 1 else 256)
-    floor = 16 * np.finfo(float).eps * float(family.scan.parts.loss.largest_excess().max())
+    floor = family.negligible
     plan, lower, steps, trail, merging, gap = _Plan(None, np.inf), -np.inf, 0, [], 0, 1.0
     held_up = 0
     for _ in range(_MAX_ROUNDS):
@@ -112,13 +125,15 @@ def _exchange(
         search = functools.partial(
             family.peaks, starts=starts[:128], level=level, resolution=max(tol * level / 1e3, floor)
         )
+        if lower > plan.upper:  # So the search of that rule missed the place of these weights.
+            plan = _Plan(plan.rule, max(plan.upper, float(search(plan.rule)[1][0])))
         peaks, heights = search(found.rule)
         if heights[0] < plan.upper:
             plan = _Plan(found.rule, float(heights[0]))
         elif found.rule.posterior is None:
             # Risk is convex in the rule. A step towards the new one, short enough to tame its
             # worst peak, often beats both, and shows where the good rules are weak.
-            share = 0.5 * ((plan.upper - level) / (heights[0] - level + floor)) ** 0.5
+            share = 0.5 * (max(plan.upper - level, 0) / (max(heights[0] - level, 0) or 1)) ** 0.5
             between = _blend(plan.rule, found.rule, share)
             more_peaks, more_heights = search(between)
             if more_heights[0] < plan.upper:
@@ -127,34 +142,29 @@ def _exchange(
         steps += int(found.steps)
         trail.append((steps, plan.upper - lower))
         gap = (plan.upper - lower) / (plan.upper or 1)
-        allowance = max(tol * plan.upper, floor)
+        room = allowance(plan.upper, tol, floor)
         # The finite solve's slow last resorts are worth it only if it keeps holding the gap open.
-        is_limit = float(found.upper) - level > (plan.upper - lower) / 2 > allowance / 2
+        is_limit = float(found.upper) - level > (plan.upper - lower) / 2 > room / 2
         held_up = held_up + 1 if is_limit else 0
-        if plan.upper - lower <= allowance:
+        if plan.upper - lower <= room:
             thin = thinned(solved[0], solved[2])
             atoms = merged(family, solved[1], thin, *_MERGINGS[0])
-            is_finest = heights[0] - level <= allowance / 50
-            if (
-                plan.upper - atoms.bayes_risk <= allowance
-                or merging == _MERGING_ROUNDS
-                or is_finest
-            ):
+            is_finest = heights[0] - level <= room / 50
+            if plan.upper - atoms.bayes_risk <= room or merging == _MERGING_ROUNDS or is_finest:
                 break
             merging += 1
         points = _next_points(
             points, weights, peaks[heights > level], max(gap, tol / 10), len(backbone)
         )
 
-    if plan.upper - lower > allowance:
-        allowance = max(enough * plan.upper, floor)
+    if plan.upper - lower > room:
+        room = allowance(plan.upper, enough, floor)
     thin = thinned(solved[0], solved[2])
-    for merging_rule in _MERGINGS:
-        atoms = merged(family, solved[1], thin, *merging_rule)
-        if converged := plan.upper - atoms.bayes_risk <= allowance:
+    for weights, merging_rule in [*((thin, own) for own in _MERGINGS), (solved[2], (0, 0))]:
+        atoms = merged(family, solved[1], weights, *merging_rule)
+        if plan.upper - atoms.bayes_risk <= room:
             break
-    trail[-1] = steps, max(plan.upper - atoms.bayes_risk, 0)
-    return atoms, plan, converged, trail
+    return atoms, plan, trail
 
 
 def _filled(points: np.ndarray, count: int) -> np.ndarray:

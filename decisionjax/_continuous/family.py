@@ -1,6 +1,5 @@
 """A user's family of problems over a box, addressed by points of the unit cube."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,19 +7,16 @@ import numpy as np
 
 from decisionjax._arrays import is_traced
 from decisionjax._checks import as_count, as_numbers, require, require_finite, require_fits
+from decisionjax._continuous.scan import Contrast, even_scan, lattice, refined, summits
 from decisionjax._problem import Parts, Problem
 from decisionjax._pytree import replace
 from decisionjax._risk import risk
 from decisionjax._rule import Rule
 from decisionjax.experiments._held import holding
+from decisionjax.solvers._game import negligible_gap
 
 # Scan points along each axis, by dimension.
 _SCAN = {1: 1025, 2: 101, 3: 31}
-
-
-def lattice(per_axis: int, dimension: int) -> np.ndarray:
-    axes = np.meshgrid(*[np.linspace(0, 1, per_axis)] * dimension, indexing="ij")
-    return np.stack(axes, -1).reshape(-1, dimension)
 
 
 def padded(rows: np.ndarray, least: int) -> np.ndarray:
@@ -45,23 +41,35 @@ class Family:
         self.build, self.low, self.high, self.dimension = build, low, high, low.size
         self.per_axis = _SCAN[low.size] if scan is None else as_count(scan, "scan", 3)
         require_fits("the scan", *[self.per_axis] * low.size, 64)
-        self.grid = lattice(self.per_axis, low.size)
+        self.grid = even_scan(self.per_axis, low.size)
         self.choices: list[Any] = []
-        whole = self._built(self.grid, replay=False)
-        self.smallest = whole.parts.loss.floor.min()
-        self.scan = self._shifted(whole)
+        self.scan = whole = self._built(self.points(self.grid.points), replay=False)
+        self.contrast = Contrast(whole, low.size)
+        self.grid = refined(
+            self.grid,
+            whole,
+            self.contrast,
+            lambda unit: self._replayed(self.points(padded(unit, 256))),
+            self.points,
+        )
+        even, added = np.split(self.grid.points, [whole.n_states])
+        if len(added):
+            self.scan = self._replayed(self.points(np.concatenate([even, padded(added, 256)])))
+        self.smallest = self.scan.parts.loss.floor.min()
+        self.scan = self._shifted(self.scan)
+        self.negligible = float(negligible_gap(self._shifted(whole).parts.loss))
 
     def points(self, unit: np.ndarray) -> np.ndarray:
         points = (self.low * (1 - unit) + self.high * unit).clip(self.low, self.high)
         return points if self.low.ndim else points[:, 0]
 
-    def _built(self, unit: np.ndarray, *, replay: bool) -> Problem:
+    def _built(self, points: np.ndarray, *, replay: bool) -> Problem:
         with holding(self.choices, replay=replay):
-            problem = self.build(self.points(unit))
-        if not isinstance(problem, Problem) or problem.n_states != len(unit):
+            problem = self.build(points)
+        if not isinstance(problem, Problem) or problem.n_states != len(points):
             raise ValueError(
-                f"build must return a Problem with one state for each of its {len(unit)} points, "
-                f"got {problem!r}"
+                f"build must return a Problem with one state for each of its {len(points)} "
+                f"points, got {problem!r}"
             )
         if is_traced(problem):
             raise TypeError("minimax_continuous is a host loop, so build cannot use traced values")
@@ -72,14 +80,31 @@ class Family:
         loss = replace(loss, floor=loss.floor - self.smallest)
         return replace(problem, parts=Parts(experiment, loss), states=None)
 
-    def at(self, unit: np.ndarray) -> Problem:
-        problem, scan = self._built(unit, replay=True), self.scan
+    def _replayed(self, points: np.ndarray) -> Problem:
+        problem, scan = self._built(points, replay=True), self.scan
         if (problem.n_observations, problem.n_actions) != (scan.n_observations, scan.n_actions):
             raise ValueError(
                 f"build must keep its observations and actions whatever the points, but gave "
                 f"{scan!r} and then {problem!r}"
             )
-        return self._shifted(problem)
+        return problem
+
+    def at(self, unit: np.ndarray) -> Problem:
+        return self.of(self.points(unit))
+
+    def of(self, points: np.ndarray) -> Problem:
+        return self._shifted(self._replayed(points))
+
+    def rounded(self, points: np.ndarray, dtype: Any) -> np.ndarray:
+        """Points as `dtype` holds them, each kept within the bounds and on its side of any jump."""
+        nearest = points.astype(dtype)
+        beyond = np.nextafter(nearest, np.where(nearest < points, np.inf, -np.inf).astype(dtype))
+        other = np.where(nearest == points, nearest, beyond).astype(float)
+        nearest = np.where((nearest < self.low) | (nearest > self.high), other, nearest)
+        both = padded(np.concatenate([points, nearest]).clip(self.low, self.high), 256)
+        pairs = np.arange(2 * len(points)).reshape(2, -1)
+        crossed = np.logical_or(*self.contrast(self._replayed(both), pairs))
+        return np.where(crossed, other.T, nearest.T).T.clip(self.low, self.high)
 
     def peaks(
         self, rule: Rule, starts: np.ndarray, level: float, resolution: float
@@ -90,10 +115,11 @@ class Family:
         under `resolution`, or is small beside the excess over `level`.
         """
         scanned = np.asarray(risk(self.scan, rule))
-        summits = _summits(scanned.reshape((self.per_axis,) * self.dimension))
-        summits = summits[np.argsort(-scanned[summits], kind="stable")][: 64 + 2 * len(starts)]
-        centres = np.concatenate([self.grid[summits], starts])
-        radii = np.full(len(centres), 1 / (self.per_axis - 1))
+        tops, drops, radii = summits(self.grid, scanned)
+        may_win = scanned[tops] + drops > scanned[tops[0]] + resolution
+        kept = may_win | (np.arange(len(tops)) < 64 + 2 * len(starts))
+        centres = np.concatenate([self.grid.points[tops[kept]], starts])
+        radii = np.append(radii[kept], np.full(len(starts), 1 / (self.per_axis - 1)))
         heights = np.full(len(centres), -np.inf)
         offsets = 2 * lattice({1: 9, 2: 5, 3: 3}[self.dimension], self.dimension) - 1
         offsets = offsets[np.argsort(np.abs(offsets).sum(1), kind="stable")]  # Ties stay put.
@@ -118,12 +144,3 @@ class Family:
                 break
         order = np.argsort(-heights, kind="stable")
         return centres[order], heights[order]
-
-
-def _summits(values: np.ndarray) -> np.ndarray:
-    """The flat positions of the entries that no neighbour along an axis exceeds."""
-    is_summit = np.ones(values.shape, bool)
-    for axis, sign in itertools.product(range(values.ndim), (1, -1)):
-        place = np.clip(np.arange(values.shape[axis]) + sign, 0, values.shape[axis] - 1)
-        is_summit &= values >= values.take(place, axis)
-    return np.flatnonzero(is_summit)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +24,7 @@ class Linearised(NamedTuple):
 
     risk: Float[Array, " state"]
     factor: Float[Array, "freedom state"]
-    push: Callable[[Array], Array]
+    push: Callable[[Array, Any], Array]  # Also takes the share of the block's drift to mend.
     move: Callable[[Array], Array]  # The change of the plan's variables for a solved `push`.
 
 
@@ -63,8 +63,10 @@ class Menu(NamedTuple):
         plan = ours.reshape(self.tilt.shape)
         return plan / plan.sum(0)
 
-    def linearise(self, prior: Array, pairs: Pairs) -> Linearised:
+    def linearise(self, prior: Array, pairs: Pairs, careful: bool) -> Linearised:
         plan, regrets = (part.reshape(self.tilt.shape) for part in pairs)
+        # Regrets should be costs less a constant. They keep the rounding of a start at huge losses.
+        drift = self.costs(prior) - regrets if careful else None
         # Probabilities sum to 1, so an observation has one freedom fewer than it has choices.
         # A Householder reflection gives a basis for them: choices 1, 2, ... against one `blend`.
         roots = jnp.sqrt(plan / regrets)
@@ -73,8 +75,10 @@ class Menu(NamedTuple):
         centre = _total(blend[..., None] * self.losses)
         factor = lax.collapse(roots[1:, :, None] * (self.losses[1:] - centre), 0, 2)
 
-        def push(target: Array) -> Array:
+        def push(target: Array, share: Any) -> Array:
             wanted = target.reshape(plan.shape) / plan
+            if drift is not None:
+                wanted -= share * (drift - _total(plan * drift))
             return (roots[1:] * (wanted[1:] - _total(blend * wanted))).ravel()
 
         def move(solved: Array) -> Array:
@@ -89,6 +93,7 @@ class Means(NamedTuple):
 
     masses: Float[Array, "observation state"]  # Weight × likelihood.
     targets: Float[Array, "coordinate state"]
+    centres: Float[Array, "coordinate observation"]  # Means and moments are measured from these.
     # Masses and first moments that do not depend on nature's choice.
     tilt: Float[Array, "1+coordinate observation"]
 
@@ -99,19 +104,23 @@ class Means(NamedTuple):
     def start(self, prior: Array) -> Pairs:
         return Pairs(prior[:0], prior[:0])
 
+    @property
+    def _offsets(self) -> Array:
+        return self.targets[:, None] - self.centres[..., None]
+
     def _moments(self, prior: Array) -> tuple[Array, Array]:
         mass = dot(self.masses, prior) + self.tilt[0]
-        first = (self.masses * (self.targets * prior)[:, None]).sum(2) + self.tilt[1:]
+        first = (self.masses * prior * self._offsets).sum(2) + self.tilt[1:]
         return mass, divide(first, mass)
 
     def plan(self, prior: Array, ours: Array) -> Array:
         return self._moments(prior)[1]
 
     def risk(self, plan: Array) -> Array:
-        return (self.masses * (self.targets[:, None] - plan[..., None]) ** 2).sum((0, 1))
+        return (self.masses * (self._offsets - plan[..., None]) ** 2).sum((0, 1))
 
-    def linearise(self, prior: Array, pairs: Pairs) -> Linearised:
+    def linearise(self, prior: Array, pairs: Pairs, careful: bool) -> Linearised:
         mass, means = self._moments(prior)
-        errors = self.targets[:, None] - means[..., None]
+        errors = self._offsets - means[..., None]
         factor = lax.collapse(divide(2**0.5, jnp.sqrt(mass))[:, None] * self.masses * errors, 0, 2)
-        return Linearised(self.risk(means), factor, lambda _: jnp.zeros(()), lambda _: pairs.ours)
+        return Linearised(self.risk(means), factor, lambda *_: jnp.zeros(()), lambda _: pairs.ours)

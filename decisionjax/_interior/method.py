@@ -1,8 +1,9 @@
 """A primal-dual interior-point method for the game between nature and a statistician.
 
-Nature picks `prior = base + x` from a polytope and the statistician picks a plan. At the solution,
+Nature picks `prior = base + scale * x` from a polytope and the statistician picks a plan. At the
+solution,
 
-    risk(plan) + z - (multipliers of the caps) - rows.T @ multipliers = 0,    x * z = 0,
+    scale * risk(plan) + z - (multipliers of the caps) - rows.T @ multipliers = 0,  x * z = 0,
 
 and the plan is a Bayes rule for the prior. The plan's part of each Newton system is eliminated one
 observation at a time, which leaves `factor.T @ factor + diagonal` over the states.
@@ -18,7 +19,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from decisionjax._arrays import dot
+from decisionjax._arrays import divide, dot
 from decisionjax._interior.blocks import Linearised, Means, Menu, Pairs
 from decisionjax._interior.linear_algebra import inverse_of, state_solver
 
@@ -30,19 +31,29 @@ class Polytope(NamedTuple):
 
     base: Float[Array, " state"]
     caps: Float[Array, " state"] | None
-    rows: Float[Array, "row state"]  # The first is all ones.
+    rows: Float[Array, "row state"]  # The first fixes the prior's sum.
     limits: Float[Array, " row"]
     n_inequalities: int
+    scale: Any = None  # Each state's unit of weight; None for 1.
 
     @staticmethod
     def simplex(n_states: int) -> "Polytope":
         return Polytope(jnp.zeros(n_states), None, jnp.ones((1, n_states)), jnp.ones(1), 0)
 
+    @staticmethod
+    def scaled(base: Array, reach: Array, mass: Any) -> "Polytope":
+        """Sharing `mass` among states that can take about `reach` at most, in units to suit.
+
+        A state that can take none keeps a variable that wastes mass, which nature has no use for.
+        """
+        scale, unit = jnp.minimum(100 * reach, reach.max()), reach.max()
+        total = jnp.where(scale > 0, divide(scale, unit), 1)
+        return Polytope(base, None, total[None], divide(mass, unit, 1.0)[None], 0, scale)
+
 
 class Found(NamedTuple):
     prior: Float[Array, " state"]
     plan: Any
-    multipliers: Float[Array, " row"]
     solved: Array
     pinned: Array  # Whether the plan's lotteries alone fix the prior, up to its scale.
     steps: Array
@@ -60,11 +71,16 @@ class _Loop(NamedTuple):
     steps: Array
     gaps: Array
     pinned: Array
+    best: Any  # If careful, the least error so far and its point. Last steps can spoil it.
     patience: Array  # Steps left in which to mend the equations, once the gap has closed.
 
 
+def _chosen(condition: Array, first: Any, second: Any) -> Any:
+    return jax.tree.map(functools.partial(jnp.where, condition), first, second)
+
+
 def interior_point(
-    block: Menu | Means | None,
+    block: Menu | Means,
     floor: Float[Array, " state"],
     polytope: Polytope,
     precision: Any,
@@ -73,24 +89,28 @@ def interior_point(
     careful: bool = False,
 ) -> Found:
     """Solve until the gap is under `precision` times the value, or under `enough`."""
-    base, caps, rows, limits, n_inequalities = polytope
+    base, caps, rows, limits, n_inequalities, scale = polytope
     n_states, n_equalities = len(floor), len(rows) - n_inequalities
-    sizes = [block.n_pairs if block else 0, n_states, 0 if caps is None else n_states]
+    sizes = [block.n_pairs, n_states, 0 if caps is None else n_states]
     ends = np.cumsum([0, *sizes, n_inequalities])
     plans, states, capped, slacks = (slice(a, b) for a, b in itertools.pairwise(ends))
 
+    def scaled(by_state: Array) -> Array:
+        return by_state if scale is None else scale * by_state
+
     def linearise(point: _Point) -> Linearised:
         own = Pairs(point.pairs.ours[plans], point.pairs.theirs[plans])
-        if block is None:
-            return Linearised(0 * floor, rows[:0], lambda _: jnp.zeros(()), lambda _: own.ours)
-        return block.linearise(base + point.pairs.theirs[states], own)
+        local = block.linearise(base + scaled(point.pairs.theirs[states]), own, careful)
+        return local._replace(factor=scaled(local.factor))
 
     def start() -> _Point:
         share = jnp.ones_like(floor) if caps is None else caps
-        x = limits[0] * share / share.sum()
-        own = block.start(base + x) if block else Pairs(x[:0], x[:0])
-        risk = floor + (block.risk(block.plan(base + x, own.ours)) if block else 0)
-        level = risk.max() + risk.mean() + 1e-200
+        x = limits[0] * share / dot(rows[0], share)
+        prior = base + scaled(x)
+        own = block.start(prior)
+        risk = floor + block.risk(block.plan(prior, own.ours))
+        level, risk = dot(base, risk) / limits[0] + 1e-200, scaled(risk)
+        level += risk.max() + risk.mean()
         z = level - risk
         ours, theirs = [own.ours, z], [own.theirs, x]
         if caps is not None:
@@ -110,9 +130,10 @@ def interior_point(
         (ours, theirs), equalities = loop.point
         x, local = theirs[states], linearise(loop.point)
         ratios, risk = ours / theirs, local.risk + floor
-        residual = risk + ours[states] - dot(jnp.concatenate([equalities, ours[slacks]]), rows)
+        multipliers = jnp.concatenate([equalities, ours[slacks]])
+        residual = scaled(risk) + ours[states] - dot(multipliers, rows)
         row_residual = limits - dot(rows, x) - jnp.pad(theirs[slacks], (n_equalities, 0))
-        diagonal = ratios[states]
+        diagonal, cap_residual = ratios[states], x[:0]
         if caps is not None:
             cap_residual = caps - x - theirs[capped]
             residual += ratios[capped] * cap_residual - ours[capped]
@@ -124,14 +145,15 @@ def interior_point(
             border += jnp.diag(jnp.pad(1 / ratios[slacks], (n_equalities, 0)) + 1e-100)
         solve_border = inverse_of(border, loop.ridge).solve
         products = ours * theirs
-        gap, value = products.sum(), dot(base + x, risk)
+        gap, value = products.sum(), dot(base + scaled(x), risk)
         miss = jnp.abs(residual).max()
         goal = jnp.maximum(precision * value, enough)
 
-        def direction(target: Array) -> _Point:
-            """The Newton step that changes the pairs' products by `target`."""
+        def solved_step(target: Array, residual: Array, row_residual: Array, share: Any) -> _Point:
+            """The Newton step that changes the pairs' products by `share * target`."""
+            target = share * target
             quotient = target / theirs
-            pushed = local.push(target[plans])
+            pushed = local.push(target[plans], share)
             right = residual + quotient[states] + (dot(pushed, local.factor) if sizes[0] else 0)
             if caps is not None:
                 right -= quotient[capped]
@@ -143,13 +165,30 @@ def interior_point(
             else:  # Dependent rows cancel, which does harm after the solve but not before it.
                 dx = solve((right - dot(change, rows))[None])[0]
             d_plan, d_rows = local.move(pushed - dot(local.factor, dx)), change[n_equalities:]
-            d_bounds = dx if caps is None else jnp.concatenate([dx, cap_residual - dx])
+            d_bounds = dx if caps is None else jnp.concatenate([dx, share * cap_residual - dx])
             bounds = slice(states.start, capped.stop)
             d_ours = [d_plan, quotient[bounds] - ratios[bounds] * d_bounds, d_rows]
             d_theirs = [(target[plans] - theirs[plans] * d_plan) / ours[plans], d_bounds]
             d_theirs.append((target[slacks] - theirs[slacks] * d_rows) / ours[slacks])
             pairs = Pairs(jnp.concatenate(d_ours), jnp.concatenate(d_theirs))
             return _Point(pairs, change[:n_equalities])
+
+        def direction(target: Array) -> _Point:
+            if not (careful and isinstance(block, Menu)):
+                return solved_step(target, residual, row_residual, 1)
+
+            # Iterative refinement. Late steps cancel badly, and leave the equations unmet.
+            def refine(count: Array, change: _Point) -> _Point:
+                (d_ours, d_theirs), first = change.pairs, count == 0
+                d_multipliers = jnp.concatenate([change.multipliers, d_ours[slacks]])
+                left = scaled(block.risk(d_ours[plans])) + d_ours[states] - dot(d_multipliers, rows)
+                if caps is not None:
+                    left -= d_ours[capped] + ~first * ratios[capped] * cap_residual
+                used = dot(rows, d_theirs[states]) + jnp.pad(d_theirs[slacks], (n_equalities, 0))
+                more = solved_step(target, residual + left, row_residual - used, first)
+                return jax.tree.map(jnp.add, change, more)
+
+            return lax.fori_loop(0, 3, refine, jax.tree.map(jnp.zeros_like, loop.point))
 
         def lengths(change: Pairs, fraction: Any) -> tuple[Array, Array]:
             steepest = jnp.stack([(-change.ours / ours).max(), (-change.theirs / theirs).max()])
@@ -189,13 +228,18 @@ def interior_point(
         done = (gap <= goal) & (miss <= jnp.maximum(goal, 1e-11 * value))
         # While the equations hold to rounding, the step that closes the gap needs no second look.
         arrives = isinstance(block, Menu) & (new_gap <= goal) & (miss <= 1e-13 * value)
+        best = loop.best
+        if careful:
+            error = gap + (abs(residual) * divide(value, value + ours[states])).max()
+            best = _chosen(error < best[0], (error, loop.point), best)
         failed = ~sound & (loop.ridge > 1e-9)
         return _Loop(
-            jax.tree.map(functools.partial(jnp.where, sound & ~done), moved, loop.point),
+            _chosen(sound & ~done, moved, loop.point),
             jnp.where(sound, loop.ridge, 30 * loop.ridge),  # The factorisation failed.
             loop.steps + 1,
             jnp.where(np.arange(MAX_STEPS) == loop.steps, gap, loop.gaps),
             (pivots < 1e4 * value).sum() <= 1,
+            best,
             jnp.where(done | arrives, -1, jnp.where(failed, 0, loop.patience - (gap <= goal))),
         )
 
@@ -203,14 +247,9 @@ def interior_point(
         return (loop.patience > 0) & (loop.steps < jnp.minimum(max_steps, MAX_STEPS))
 
     ridge = jnp.asarray(1e-15 * np.sqrt(n_states), floor.dtype)
-    loop = _Loop(
-        first, ridge, jnp.int32(0), jnp.full(MAX_STEPS, jnp.nan), jnp.asarray(False), jnp.int32(4)
-    )
-    ((ours, theirs), equalities), _, steps, gaps, pinned, patience = lax.while_loop(
-        unfinished, step, loop
-    )
-    prior = base + theirs[states]
-    plan = block.plan(prior, ours[plans]) if block else None
-    return Found(
-        prior, plan, jnp.concatenate([equalities, ours[slacks]]), patience < 0, pinned, steps, gaps
-    )
+    gaps, best = jnp.full(MAX_STEPS, jnp.nan), (jnp.inf + ridge, first) if careful else None
+    loop = _Loop(first, ridge, jnp.int32(0), gaps, jnp.asarray(False), best, jnp.int32(4))
+    point, _, steps, gaps, pinned, best, patience = lax.while_loop(unfinished, step, loop)
+    ours, theirs = (point if best is None else _chosen(patience < 0, point, best[1])).pairs
+    prior = base + scaled(theirs[states])
+    return Found(prior, block.plan(prior, ours[plans]), patience < 0, pinned, steps, gaps)

@@ -9,23 +9,46 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from decisionjax._arrays import Numbers, dot, is_traced, matmul, namespace
+from decisionjax._arrays import (
+    Numbers,
+    default_float,
+    divide,
+    dot,
+    is_traced,
+    matmul,
+    on_host,
+    spoil,
+)
 from decisionjax._checks import require_axes, require_finite
 from decisionjax._float64 import in_float64
-from decisionjax._interior import Menu, Polytope, interior_point
+from decisionjax._frozen import dependence, frozen
+from decisionjax._interior import Polytope
 from decisionjax._labels import align, as_labels, is_pandas, read_by_state, read_priors
 from decisionjax._pytree import pytree, replace, static
-from decisionjax.priors._sets import FEASIBLE_WITHIN, PriorSet, Worst
+from decisionjax.priors._sets import PriorSet, Worst
+from decisionjax.priors._simplex import maximise, reaches, some_vertex
 
-# A constraint missed by less than this share of its range was only rounded.
-_EMPTY_BEYOND = 1e-7
+# How far a computed prior may miss a constraint, as a share of the terms that it sums.
+_MET_WITHIN = 1e-13
+# Constraints that would meet if each number moved by such a share of itself were only rounded.
+_ROUNDINGS = (0, 1e-15, 1e-14, 1e-12, 1e-10, 1e-8, 5e-8, 2e-7)
+
+
+def _sides(rows: Array, equalities: bool) -> Array:
+    """The constraints as inequalities."""
+    return jnp.concatenate([rows, -rows]) if equalities else rows
+
+
+def _normalised(rows: Array) -> Array:
+    return divide(rows, abs(rows).max(1, keepdims=True))
 
 
 @pytree
 class Linear(PriorSet):
-    """`rows @ prior` at most 0, or equal to it. Each row's largest magnitude is at most 1."""
+    """`rows @ prior` at most 0, or equal to it."""
 
     rows: Float[Numbers, "constraint state"]
+    reach: Float[Numbers, " state"]  # A bound on each state's weight; 0 if it can have none.
     equalities: bool = static()
 
     @property
@@ -33,65 +56,94 @@ class Linear(PriorSet):
         return self.rows.shape[-1]
 
     def fitted(self, order: np.ndarray) -> PriorSet:
-        return replace(self, rows=self.rows[:, order])
+        return replace(self, rows=self.rows[:, order], reach=self.reach[order])
 
     def polytope(self, n_states: int) -> Polytope:
-        rows = jnp.concatenate([jnp.ones((1, n_states)), self.rows])
+        simplex = Polytope.scaled(jnp.zeros(n_states), self.reach, 1.0)
         # An interior-point method needs an interior, however thin.
-        limits = jnp.full(len(rows), 0.0 if self.equalities else 1e-12).at[0].set(1)
-        return Polytope(
-            jnp.zeros(n_states), None, rows, limits, 0 if self.equalities else len(rows) - 1
+        limits = jnp.full(len(self.rows), 0.0 if self.equalities else 1e-12)
+        return simplex._replace(
+            rows=jnp.concatenate([simplex.rows, _normalised(self.rows * simplex.scale)]),
+            limits=jnp.concatenate([simplex.limits, limits]),
+            n_inequalities=0 if self.equalities else len(limits),
         )
 
     def worst(self, risk: Array) -> Worst:
-        least, spread = risk.min(), risk.max() - risk.min()
-        gains = (risk - least) / jnp.where(spread > 0, spread, 1)
-        found = interior_point(None, gains + 1, self.polytope(len(risk)), 1e-14)
-        # Weak duality makes any multipliers a bound, however well the programme was solved.
-        multipliers = found.multipliers[1:] if self.equalities else found.multipliers[1:].clip(0)
-        adjusted = risk - spread * dot(multipliers, self.rows)
-        prior = self.project(jnp.where(found.prior > 1e-12, found.prior, 0))
-        return Worst(adjusted.max(), prior, adjusted.max() - adjusted)
+        rows, allowed = _sides(self.rows, self.equalities), self.reach > 0
+        vertex = maximise(risk, rows, allowed, some_vertex(rows, allowed))
+        prior, level = vertex.prior(len(risk)), vertex.prices[0]
+        # Weak duality makes any prices a bound, however well the programme was solved.
+        prices = vertex.prices[1:].clip(0)
+        over = jnp.where(allowed, risk - dot(prices, rows) - level, 0)
+        bound = level + jnp.minimum(over.max(), dot(self.reach, over.clip(0)))
+        bound += 2.0**-52 * dot(dot(prices, abs(rows)), prior)
+        is_optimal = bound - dot(prior, risk) <= 1e-5 * dot(prior, abs(risk))
+        prior = spoil(prior, self.contains(prior) & is_optimal)
+        return Worst(bound, prior, (-over).clip(0))
 
     def _misses(self, prior: Array) -> Array:
-        levels = dot(self.rows, prior)
-        return jnp.abs(levels) if self.equalities else levels
+        levels = divide(dot(self.rows, prior), dot(abs(self.rows), prior))
+        return abs(levels) if self.equalities else levels
 
     def contains(self, prior: Array) -> Array:
-        return super().contains(prior) & (self._misses(prior) <= FEASIBLE_WITHIN).all()
+        return super().contains(prior) & (self._misses(prior) <= _MET_WITHIN).all()
 
     def project(self, weights: Array) -> Array:
-        def tilted(multipliers: Array) -> Array:
-            return jax.nn.softmax(jnp.log(weights) - dot(multipliers, self.rows))
-
-        def newton_step(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            count, multipliers = state
-            prior = tilted(multipliers)
+        def newton_step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            count, prior, multipliers = state
             levels = dot(self.rows, prior)
             free = self.equalities | (multipliers > 0) | (levels > 0)
-            centred = jnp.where(free[:, None], self.rows - levels[:, None], 0)
+            units = jnp.where(free, divide(1, jnp.sqrt(dot(self.rows**2, prior))), 0)
+            centred = units[:, None] * (self.rows - levels[:, None])
             hessian = matmul(centred * prior, centred.T) + 1e-13 * jnp.eye(len(levels))
-            step = jnp.linalg.solve(hessian, jnp.where(free, levels, 0))
-            moved = multipliers + step / jnp.maximum(jnp.abs(dot(step, centred)).max() / 4, 1)
-            return count + 1, moved if self.equalities else moved.clip(0)
+            step = units * jnp.linalg.solve(hessian, units * levels)
+            if not self.equalities:
+                # No multiplier may turn negative. If that spoils the step, the rows move singly.
+                step, single = (jnp.maximum(own, -multipliers) for own in (step, units**2 * levels))
+                step = jnp.where(dot(step, levels) > 0, step, single)
+            rise = jnp.where(prior > 0, dot(step, levels) - dot(step, self.rows), 0)
+            length = divide(dot(step, levels), dot(prior, rise**2), 1.0).clip(0, 1)
+            length /= jnp.maximum(length * rise.max() / 4, 1)
+            prior *= jnp.exp(length * rise)
+            return count + 1, prior / prior.sum(), multipliers + length * step
 
-        def unfinished(state: tuple[Array, Array]) -> Array:
-            return (state[0] < 100) & (self._misses(tilted(state[1])) > FEASIBLE_WITHIN / 2).any()
+        def unfinished(state: tuple[Array, Array, Array]) -> Array:
+            return (state[0] < 100) & (self._misses(state[1]) > _MET_WITHIN / 50).any()
 
-        start = jnp.int32(0), jnp.zeros(len(self.rows), weights.dtype)
-        return tilted(lax.while_loop(unfinished, newton_step, start)[1])
+        weights = jnp.minimum(weights / jnp.where(self.reach > 0, weights, 0).sum(), self.reach)
+        start = jnp.int32(0), weights / weights.sum(), jnp.zeros(len(self.rows), weights.dtype)
+        return lax.while_loop(unfinished, newton_step, start)[1]
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _nearest(rows: Array, both_ways: bool) -> tuple[Array, Array]:
-    """`rows @ prior` at a prior that misses least, and a bound on how little any can miss."""
-    dtype, rows = rows.dtype, rows.astype(jnp.float64)
-    sides = jnp.concatenate([rows, -rows if both_ways else rows])
-    n_states = rows.shape[1]
-    game = Menu((1 - sides)[:, None], jnp.zeros((len(sides), 1)))
-    found = interior_point(game, jnp.zeros(n_states), Polytope.simplex(n_states), 1e-14)
-    levels, miss = dot(rows, found.prior / found.prior.sum()), dot(found.plan[:, 0], sides).min()
-    return levels.astype(dtype), miss.astype(dtype)
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _prepared(matrix: Array, limits: Array, equalities: bool, dtype: Any) -> tuple[Array, Array]:
+    """The rows and the reaches of `Linear`. An empty set's reaches are all 0."""
+    matrix, limits = matrix.astype(jnp.float64), limits.astype(jnp.float64)[..., None]
+    sizes, every = jnp.maximum(abs(matrix), abs(limits)), jnp.ones(matrix.shape[1], bool)
+
+    def cleaned(rows: Array) -> Array:
+        return jnp.where(abs(rows) > 4 * jnp.finfo(dtype).eps * sizes, rows, 0)
+
+    rows = cleaned(matrix - limits)  # Priors sum to 1, so the limit can move into the row.
+
+    def loosen(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        room = jnp.asarray(_ROUNDINGS)[state[0]] * abs(_sides(sizes, equalities))
+        vertex = some_vertex(_normalised(_sides(rows, equalities) - room), every)
+        return state[0] + 1, vertex.prior(len(every))
+
+    def is_empty(state: tuple[Array, Array]) -> Array:
+        return (state[0] < len(_ROUNDINGS)) & (state[1].sum() == 0)
+
+    tries, member = lax.while_loop(is_empty, loosen, (jnp.int32(0), jnp.zeros(len(every))))
+    # Constraints that only rounding keeps apart are moved to meet.
+    if equalities:
+        moves = divide(dot(rows, member), dot(sizes, member))[:, None] * (tries > 1)
+    else:
+        moves = jnp.asarray(_ROUNDINGS)[tries - 1]
+    rows = _normalised(cleaned(rows - moves * sizes))
+    sides = _sides(rows, equalities)
+    reach = reaches(sides, some_vertex(sides, every))
+    return rows.astype(dtype), reach.astype(dtype)
 
 
 def linear(matrix: Any, upper: Any = None, *, equal: Any = None) -> PriorSet:
@@ -112,19 +164,13 @@ def linear(matrix: Any, upper: Any = None, *, equal: Any = None) -> PriorSet:
     if limits.shape not in ((), (len(matrix),)):
         raise ValueError(f"{name} needs one entry for each of the {len(matrix)} rows of matrix")
     valid = require_finite(matrix, "matrix", (names, states)) & require_finite(limits, name)
-    xp = namespace(matrix, limits)
-    # Priors sum to 1, so the limit can move into the row.
-    rows = matrix - limits[..., None]
-    size = abs(rows).max(1, keepdims=True)
-    only_rounding = size <= 4 * xp.finfo(rows.dtype).eps * abs(matrix).max(1, keepdims=True)
-    rows = rows / xp.where(only_rounding, np.inf, size)
-    levels, miss = in_float64(functools.partial(_nearest, both_ways=equal is not None), rows)
-    if is_traced(miss):
-        valid &= miss <= _EMPTY_BEYOND
-    elif np.asarray(miss) > _EMPTY_BEYOND:
+    dtype = default_float() if is_traced(matrix, limits) else np.dtype(np.float64)
+    prepare = functools.partial(_prepared, equalities=equal is not None, dtype=dtype)
+    rows, reach = on_host(in_float64(prepare, matrix, limits))
+    if is_traced(reach):
+        rows, reach = spoil((rows, reach), valid & reach.any())
+        # Carries the tangents, so that asking for a derivative in the set raises.
+        rows = frozen(rows, dependence((matrix, limits)), "the set of priors")
+    elif not reach.any():
         raise ValueError(f"no prior meets these constraints, so the set is empty; loosen {name}")
-    else:
-        miss, levels = np.asarray(miss), np.asarray(levels)
-    # Constraints that only rounding keeps apart are moved to meet.
-    rows = rows - xp.where(miss > 0, levels.clip(0) if equal is None else levels, 0)[:, None]
-    return Linear(xp.where(valid, rows, np.nan), equal is not None, states=states)
+    return Linear(rows, reach, equal is not None, states=states)

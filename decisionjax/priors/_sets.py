@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from decisionjax._arrays import Numbers, dot, first_true, namespace, spoil
+from decisionjax._arrays import Numbers, divide, dot, first_true, namespace, spoil
 from decisionjax._checks import (
     as_numbers,
     require,
@@ -21,8 +20,8 @@ from decisionjax._labels import Labels, matching, read_priors, read_together
 from decisionjax._pytree import pytree, replace, static
 from decisionjax.experiments._base import indices
 
-# How far a computed prior may miss a constraint, in units of probability.
-FEASIBLE_WITHIN = 1e-11
+# How far from 1 a computed prior's sum may be.
+_SUM_ROOM = 1e-11
 # Bounds whose sum misses 1 by less than this were only rounded.
 _BOUND_ROOM = 1e-6
 
@@ -31,7 +30,7 @@ class Worst(NamedTuple):
     """Nature's best reply to a risk function."""
 
     bound: Float[Array, ""]  # No prior in the set has a larger average risk.
-    prior: Float[Array, " state"]
+    prior: Float[Array, " state"]  # In the set, and attains the bound; or else NaN.
     slack: Float[Array, " state"]  # How far every risk may rise without raising the bound.
 
 
@@ -67,7 +66,7 @@ class PriorSet:
         return weights / weights.sum()
 
     def contains(self, prior: Float[Array, " state"]) -> Bool[Array, ""]:
-        return jnp.abs(prior.sum() - 1) <= FEASIBLE_WITHIN
+        return jnp.abs(prior.sum() - 1) <= _SUM_ROOM
 
     def polytope(self, n_states: int) -> Polytope:
         return Polytope.simplex(n_states)
@@ -77,6 +76,8 @@ class PriorSet:
 class Box(PriorSet):
     lower: Float[Numbers, " #state"]
     upper: Float[Numbers, " #state"] | None
+    # The mass left once the lower bounds are met. Subtracting would lose the digits of a tiny one.
+    free: Float[Numbers, ""] = None
 
     @property
     def n_states(self) -> int | None:
@@ -84,42 +85,51 @@ class Box(PriorSet):
 
     def fitted(self, order: np.ndarray) -> "PriorSet":
         if self.lower.ndim:
-            return jax.tree.map(lambda bound: bound[order], self)
+            upper = None if self.upper is None else self.upper[order]
+            return replace(self, lower=self.lower[order], upper=upper)
         return box(self.lower + np.zeros(len(order)), self.upper)
 
     def _room(self) -> tuple[Array, Array]:
-        """The mass left once the lower bounds are met, and how much of it each state may take."""
-        free = jnp.maximum(1 - self.lower.sum(), 0)
-        return free, jnp.ones_like(self.lower) if self.upper is None else self.upper - self.lower
+        """The free mass, and how much of it each state may take."""
+        caps = jnp.ones_like(self.lower) if self.upper is None else self.upper - self.lower
+        return jnp.minimum(self.free, caps.sum()), caps
 
     def worst(self, risk: Array) -> Worst:
         free, caps = self._room()
         _, order = lax.sort((-risk, indices(len(risk))), num_keys=1)
         filled = jnp.cumsum(caps[order])
-        extra = jnp.clip(free - (filled - caps[order]), 0, caps[order])
+        extra = jnp.clip(free - jnp.pad(filled[:-1], (1, 0)), 0, caps[order])
         prior = self.lower.at[order].add(extra)
         level = risk[order[first_true(filled >= free)]]
         return Worst(dot(prior, risk), prior, jnp.maximum(level - risk, 0))
 
+    def contains(self, prior: Array) -> Array:
+        # Bounds that have been through float32 leave the whole set a little off the simplex.
+        return jnp.abs(prior.sum() - self.lower.sum() - self._room()[0]) <= _SUM_ROOM
+
     def project(self, weights: Array) -> Array:
-        def scaled(log_scale: Array) -> Array:
-            return jnp.clip(jnp.exp(log_scale) * weights, self.lower, self.upper)
+        free, caps = self._room()
+
+        def extra(log_scale: Array) -> Array:
+            return jnp.clip(jnp.exp(log_scale) * weights - self.lower, 0, caps)
 
         def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (ends[0] + ends[1]) / 2
-            short = scaled(middle).sum() < 1
-            return jnp.where(short, middle, ends[0]), jnp.where(short, ends[1], middle)
+            fits = extra(middle).sum() <= free
+            return jnp.where(fits, middle, ends[0]), jnp.where(fits, ends[1], middle)
 
         reach = jnp.asarray(700, weights.dtype)
-        return scaled(lax.fori_loop(0, 62, halve, (-reach, reach))[1])
+        found = extra(lax.fori_loop(0, 62, halve, (-reach, reach))[0])
+        return self.lower + jnp.where(free > 0, found, 0)
 
     def polytope(self, n_states: int) -> Polytope:
         free, caps = self._room()
+        simplex = Polytope.scaled(self.lower, jnp.minimum(caps, free), free)
+        if self.upper is None:
+            return simplex
         # An interior-point method needs an interior, however thin.
-        return Polytope.simplex(n_states)._replace(
-            base=self.lower,
-            caps=None if self.upper is None else caps + 2e-14,
-            limits=free[None] + 1e-14,
+        return simplex._replace(
+            caps=divide(jnp.minimum(caps, 2 * free), simplex.scale, 1.0) * (1 + 1e-13)
         )
 
 
@@ -143,7 +153,10 @@ def box(lower: Any, upper: Any) -> PriorSet:
         least <= 1 + _BOUND_ROOM, least, "sum(lower)", f"it must be at most 1, {empty}"
     )
     valid &= require(most >= 1 - _BOUND_ROOM, most, "sum(upper)", f"it must be at least 1, {empty}")
-    bounds = lower / xp.maximum(least, 1), upper / xp.minimum(most, 1)
+    only_rounding = 1 - least <= xp.finfo(lower.dtype).eps * (2 + len(lower) ** 0.5)
+    free = xp.where(only_rounding, 0, 1 - least)
+    lower = lower / xp.where(only_rounding, least, 1)
+    bounds = lower, xp.maximum(upper / xp.minimum(most, 1), lower), free
     return Box(*spoil(bounds, valid), states=states)
 
 
@@ -157,7 +170,7 @@ def contaminated(base: Any, epsilon: Any) -> PriorSet:
     valid = require_distributions(base, "base", [states])
     valid &= require((epsilon >= 0) & (epsilon <= 1), epsilon, "epsilon", "it must be from 0 to 1")
     lower = (1 - epsilon) * base.clip(0) / base.clip(0).sum()
-    return Box(spoil(lower, valid), None, states=states)
+    return Box(spoil(lower, valid), None, epsilon, states=states)
 
 
 def set_for(priors: Any, states: Labels, n_states: int) -> PriorSet:

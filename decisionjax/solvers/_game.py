@@ -9,15 +9,39 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from decisionjax._arrays import Numbers, cast_floats, is_traced
+from decisionjax._arrays import Numbers, cast_floats, is_traced, namespace
 from decisionjax.experiments._base import Experiment, indices
 from decisionjax.experiments._tables import exponentiated
-from decisionjax.losses._base import Loss
+from decisionjax.losses._base import Estimation, Loss
+from decisionjax.losses._table import Table
 from decisionjax.priors._sets import PriorSet
+from decisionjax.solvers._means import moments
 
 T = TypeVar("T")
 
 HISTORY_LENGTH = 256
+
+
+def negligible_gap(loss: Loss) -> Numbers:
+    """Rounding of the smallest stake in a loss whose least is 0: the gap for a value near 0.
+
+    A stake that is not the smallest may be one that no good rule risks, and is no measure.
+    """
+    xp = namespace(loss)
+
+    def least(values: Numbers) -> Numbers:
+        return xp.min(xp.asarray(values, np.float64), where=values > 0, initial=np.inf)
+
+    stake = least(loss.table) if isinstance(loss, Table) else 1.0
+    if isinstance(loss, Estimation):
+        stake = least(loss.weight) * least(abs(xp.diff(loss.target, axis=0))) ** (1 + loss.smooth)
+    stake = xp.minimum(stake, least(loss.floor))
+    return xp.where(stake < np.inf, 2.0**-50 * stake, 0)
+
+
+def allowance(upper: Numbers, tol: Numbers, negligible: Numbers) -> Numbers:
+    """The largest gap at which bounds meet."""
+    return namespace(upper, tol, negligible).maximum(tol * upper, negligible)
 
 
 class Game(NamedTuple):
@@ -27,6 +51,7 @@ class Game(NamedTuple):
     loss: Loss
     priors: PriorSet
     tol: Float[Array, ""]
+    negligible: Float[Array, ""]
     # If given, the solve stops in the middle of the plans that meet the tolerance, and only leans
     # towards those that do well on average under these weights.
     background: Numbers = None
@@ -35,13 +60,8 @@ class Game(NamedTuple):
         game = cast_floats(self, jnp.float64)
         return game._replace(experiment=exponentiated(game.experiment))
 
-    @property
-    def loss_range(self) -> Array:
-        return (self.loss.largest_excess() + self.loss.floor).max()
-
     def allowance(self, upper: Array) -> Array:
-        """The largest gap that counts as converged."""
-        return jnp.maximum(self.tol * upper, 4 * np.finfo(np.float64).eps * self.loss_range)
+        return allowance(upper, self.tol, self.negligible)
 
     def closes(self, lower: Array, upper: Array) -> Array:
         gap = upper - lower
@@ -57,10 +77,14 @@ class Game(NamedTuple):
         return self.loss.plan_risk(self.experiment, plans) + self.loss.floor
 
     def lowers(self, priors: Float[Array, "prior state"]) -> Float[Array, " prior"]:
-        """Bayes risks, which bound the value from below if the priors are nature's to choose."""
-        excess = self.loss.best(self.experiment, priors)[1].sum(1)
-        values = excess + (priors * self.loss.floor).sum(1)
-        return jnp.where(jax.vmap(self.priors.contains)(priors), values, 0)
+        """Bayes risks, which bound the value from below; -inf for priors outside the set."""
+        if self.loss.smooth:
+            excess = jax.vmap(lambda prior: moments(self.experiment, self.loss, prior).excess[0])
+            values = excess(priors).sum(1)
+        else:
+            values = self.loss.best(self.experiment, priors)[1].sum(1)
+        values += (priors * self.loss.floor).sum(1)
+        return jnp.where(jax.vmap(self.priors.contains)(priors), values, -jnp.inf)
 
 
 class Candidate(NamedTuple):
@@ -99,7 +123,7 @@ def no_progress(game: Game) -> Progress:
         (n_observations, *loss.action_shape) if loss.smooth else (loss.n_choices, n_observations)
     )
     flat, no = jnp.full(n_states, 1 / n_states), jnp.asarray(False)
-    lower, upper = jnp.asarray([-1.0, jnp.inf])
+    lower, upper = jnp.asarray([-jnp.inf, jnp.inf])
     best = Candidate(flat, lower, jnp.zeros(shape), upper, 0 * flat, flat, no, no, no)
     return Progress(best, no, jnp.int32(0), jnp.full((2, HISTORY_LENGTH), jnp.nan))
 

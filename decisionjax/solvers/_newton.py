@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from decisionjax._arrays import on_host, opaque
+from decisionjax._arrays import divide, on_host, opaque
 from decisionjax._interior import MAX_STEPS, Means, Menu, interior_point
 from decisionjax.experiments._base import indices
 from decisionjax.solvers import _working_set as working_set
 from decisionjax.solvers._game import Game, Progress, improved, no_progress, recorded, when
+from decisionjax.solvers._means import moments
 from decisionjax.solvers._polish import polished
 from decisionjax.solvers._working_set import Review, Size
 
@@ -58,15 +59,21 @@ def carefully(game: Game, progress: Progress, size: Size, max_steps: Any) -> Pro
     return when(~progress.converged & (progress.steps < max_steps), stage, progress)
 
 
-def _block(game: Game, states: Array | None, menu: Array | None, extra: Array) -> Menu | Means:
-    """The statistician's side on a working set, where None means all."""
+def _block(
+    game: Game, states: Array | None, menu: Array | None, extra: Array, most: Array
+) -> Menu | Means:
+    """The statistician's side on a working set, where None means all.
+
+    A menu's losses are cut down to `most`, which deters as well and keeps their squares finite.
+    """
     experiment, loss = game.experiment, game.loss
     some = indices(loss.n_states) if states is None else states
     likelihood = opaque(experiment.rows(states).T)
     if loss.smooth:
         squared: Any = loss
-        tilt = experiment.weigh(extra[None], squared.weight * squared.with_ones())[0]
-        return Means(likelihood * squared.weight[some], squared.with_ones()[1:, some], tilt)
+        centres, tilt, _ = moments(experiment, loss, extra)
+        targets = squared.with_ones()[1:, some]
+        return Means(likelihood * squared.weight[some], targets, centres, tilt)
     tilt = loss.costs(experiment, extra[None])[0]
     if menu is None:
         every = indices(max(loss.n_choices, 2)) % loss.n_choices  # A menu needs two choices.
@@ -74,13 +81,16 @@ def _block(game: Game, states: Array | None, menu: Array | None, extra: Array) -
     else:
         tilt = jnp.take_along_axis(tilt, menu, 0)
     # The barrier keeps the look-up of losses out of the loop over observations.
-    return Menu(likelihood * lax.optimization_barrier(loss.excess(some, menu[..., None])), tilt)
+    losses = likelihood * lax.optimization_barrier(loss.excess(some, menu[..., None]))
+    return Menu(jnp.minimum(losses, most), jnp.minimum(tilt, most))
 
 
-def _whole_plan(game: Game, menu: Array | None, plan: Array) -> Array:
+def _whole_plan(game: Game, block: Menu | Means, menu: Array | None, plan: Array) -> Array:
     loss = game.loss
-    if loss.smooth:
-        return plan.T.reshape(-1, *loss.action_shape)
+    if isinstance(block, Means):
+        # Rounded towards the centres, where a huge weight may lie.
+        ulp = 2.0**-53 * abs(block.centres)
+        return (block.centres + (plan - plan.clip(-ulp, ulp))).T.reshape(-1, *loss.action_shape)
     if menu is None:
         return plan if loss.n_choices > 1 else jnp.ones_like(plan[:1])
     return ((menu[:, None] == indices(loss.n_choices)[:, None]) * plan[:, None]).sum(0)
@@ -100,11 +110,14 @@ def refine(
 ) -> Progress:
     """Solve on working sets of one size, each chosen from the last solution, until one suffices."""
     game = game.opened()
-    experiment, loss, priors, tol, background = game
+    experiment, loss, priors, tol, negligible, background = game
+    # While rounds remain, even a negligible value is sought to the tolerance.
+    game = game._replace(negligible=1e-100 * negligible)
+    largest = loss.largest_excess() + loss.floor
     whole, is_central = Size.whole(game), background is not None
     rounds = 3 if size == whole else 6
     progress = progress or no_progress(game)
-    spread = jnp.full(whole.states, 1 / whole.states) if background is None else background
+    even = jnp.full(whole.states, 1 / whole.states) if background is None else background
     first_faint = tol.clip(1e-13, None if is_central else 1e-6) / 4
     # How finely to solve, as a share of the faint weight. Posterior means are Bayes exactly.
     fineness = 0.04 if loss.smooth else 0.1 if is_central else _DOMINANCE
@@ -120,19 +133,23 @@ def refine(
         menu = (
             None if choice_claims is None else working_set.pick_choices(choice_claims, size.choices)
         )
+        upper, spread = progress.best.upper, even
+        if priors.is_restricted:  # A state that the set holds down may have a huge risk.
+            spread *= divide(upper, largest, 1.0).clip(1e-200, 1)
+        block = _block(game, states, menu, faint * spread, 1e60 * upper)
         found = interior_point(
-            _block(game, states, menu, faint * spread),
+            block,
             loss.floor if states is None else loss.floor[states],
             priors.polytope(size.states),
             precision=faint * fineness,
             max_steps=max_steps - progress.steps,
-            enough=1e-18 * game.loss_range,
+            enough=jnp.minimum(1e-3 * negligible, 1e-30 * upper),
             careful=careful,
         )
         prior = found.prior if states is None else (0 * spread).at[states].set(found.prior)
         guide = prior + faint * spread
         costs = costs_under(guide)
-        candidate = polished(game, prior, guide, _whole_plan(game, menu, found.plan), costs)
+        candidate = polished(game, prior, guide, _whole_plan(game, block, menu, found.plan), costs)
 
         on_states = on_choices = Review(None)
         if states is not None:
@@ -141,7 +158,7 @@ def refine(
                 state_claims, states, prior, candidate, room, number
             )
         if menu is not None:
-            room = faint * fineness * game.loss_range
+            room = faint * jnp.minimum(fineness * largest.max(), candidate.upper / 4)
             on_choices = working_set.review_choices(choice_claims, menu, costs, candidate, room)
         efficient = jnp.logical_not(on_choices.lacking)
         progress = improved(
@@ -175,4 +192,6 @@ def refine(
     if size.choices < whole.choices:
         claims = working_set.first_choice_claims(best, costs_under(best.guide))
         start = start._replace(choice_claims=claims)
-    return lax.while_loop(unfinished, run_round, start).progress
+    progress = lax.while_loop(unfinished, run_round, start).progress
+    closes = game._replace(negligible=negligible).closes(progress.best.lower, progress.best.upper)
+    return progress._replace(converged=closes)

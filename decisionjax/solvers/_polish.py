@@ -29,9 +29,11 @@ def _swept_priors(game: Game, prior: Array, guide: Array, slack: Array) -> Array
         [jnp.maximum(slack, game.tol), slack, jnp.minimum(slack, game.tol / 1e3), 0 * slack]
     )
     dust = prior < jnp.minimum(limits, prior.max())
-    if not game.priors.is_restricted:
-        prior = guide  # On the support, this is what the plan answers.
-    return jax.vmap(game.priors.project)(jnp.where(dust, 0, prior))
+    # On the support, the guide is what the plan answers. Its dust may deter a huge loss.
+    weights = jnp.where(dust, 0, guide)
+    if game.priors.is_restricted:
+        weights = jnp.concatenate([jnp.where(dust, 0, prior), guide[None]])
+    return jax.vmap(game.priors.project)(weights)
 
 
 def polished(
@@ -49,6 +51,9 @@ def polished(
     replies = jax.vmap(game.priors.worst)(game.risks(plans))
     uppers = jnp.where(jnp.isfinite(plans.sum()), replies.bound, jnp.inf)
     priors = _swept_priors(game, prior, guide, divide(replies.slack[-1], uppers[-1]))
+    if game.priors.is_restricted:
+        # Projection can fail, but nature's reply is surely in the set.
+        priors = jnp.concatenate([priors, replies.prior[:1]])
     lowers = game.lowers(priors)
     allowance = game.allowance(uppers.min())
     spare = jnp.maximum(allowance - (uppers.min() - lowers.max()), 0)

@@ -23,7 +23,7 @@ def _spare(plan: Array) -> tuple[Array, Array]:
 
 
 def _push(
-    plan: Array, slack: Array, places: Array, game: Game, guide: Array
+    plan: Array, slack: Array, places: Array, game: Game, guide: Array, upper: Array
 ) -> tuple[Array, Array]:
     """Shift weight between these spare choices and the first, until each shift is blocked.
 
@@ -42,9 +42,7 @@ def _push(
     levels = jnp.concatenate([plan[choices, observations], plan[firsts, observations], slack])
     noise = _NOISE * jnp.concatenate([jnp.ones(2 * len(places)), jnp.maximum(*losses).max(0)])
     # Slack may be overdrawn by rounding.
-    give = (
-        jnp.zeros_like(levels).at[2 * len(places) :].set(1e-4 * game.allowance(slack.dtype.type(0)))
-    )
+    give = jnp.zeros_like(levels).at[2 * len(places) :].set(1e-19 * upper)
 
     def pivot(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         directions, levels, live = state
@@ -93,7 +91,7 @@ def to_vertex(game: Game, progress: Progress) -> Progress:
         spare = _spare(plan)[1]
         places = lax.sort(jnp.where(spare.ravel(), indices(plan.size), plan.size))[:window]
         places = jnp.where(places < plan.size, places, -1)
-        moved, slack = _push(plan, slack, places, game, best.guide)
+        moved, slack = _push(plan, slack, places, game, best.guide, best.upper)
         fewer = (moved > 0).sum() < (plan > 0).sum()
         return moved, slack, fewer & (spare.sum() > window)
 
