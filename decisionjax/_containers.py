@@ -18,6 +18,7 @@ from decisionjax._matching import Labels, align, as_label, labels_of
 
 _SCALARS = (numbers.Number, np.number, np.bool_, np.datetime64, str, bytes, type(None))
 _ARRAYS = (jax.Array, jax.core.Tracer, np.memmap, np.matrix, range, array.array, memoryview)
+_CONTAINER_HOOKS = ("__array__", "__array_interface__", "__array_struct__", "__len__", "__iter__")
 _ROW_HEADINGS = ("state", "states", "", "unnamed: 0")
 
 
@@ -104,8 +105,12 @@ def columns(value: Any) -> dict[Hashable, Any] | None:
 
 
 def _is_positional(value: Any) -> bool:
-    """Whether `value` is ours, a column with no index, or an array by the DLPack standard."""
-    if type(value).__module__.startswith("decisionjax.") or is_instance(value, "pandas", "Index"):
+    """Whether `value` is no container, ours or JAX's, a column with no index, or a DLPack array."""
+    if not any(hasattr(value, hook) for hook in _CONTAINER_HOOKS):
+        return True
+    if any(kind.__module__.startswith(("decisionjax.", "jax.")) for kind in type(value).__mro__):
+        return True
+    if is_instance(value, "pandas", "Index"):
         return True
     if is_instance(value, "pandas.api.extensions", "ExtensionArray"):
         return True

@@ -144,17 +144,17 @@ def read_one_prior(value: Any, name: str) -> tuple[Numbers, Labels]:
 
 def read_actions(actions: Any) -> tuple[Any, Labels]:
     """A rule's actions, as an array of objects if they are labels, and its observations' labels."""
-    if _is_dict(actions):
-        entries = list(actions.values())
+    if _is_dict(actions) or is_instance(actions, "pandas", "Series"):
+        observations = distinct(labels_of(actions.keys()), "actions")
+        entries = list(actions.values()) if _is_dict(actions) else actions.tolist()
+        values = unpack(entries, "actions").values
         # NumPy would split a tuple, and turn a number beside text into text.
-        if any(isinstance(entry, tuple | str) for entry in entries):
-            return np.fromiter(entries, object), labels_of(list(actions))
-        return unpack(entries, "actions").values, labels_of(list(actions))
+        return np.fromiter(entries, object) if values.dtype.kind in "UO" else values, observations
     found = unpack(actions, "actions")
     if found.labels[1:] == (("action",),):  # What `to_frame` gives.
         return found.values[:, 0], distinct(found.labels[0], "actions")
-    if isinstance(actions, list | tuple) and found.values.dtype.kind == "U":
-        found = found._replace(values=np.array(actions, object))
+    if not any(found.labels) and found.values.dtype.kind == "U":
+        return np.array(actions, object), None
     found = arranged(found, "observation")
     return found.values, distinct(found.labels[-1], "actions") if found.labels else None
 
