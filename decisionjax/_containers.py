@@ -161,6 +161,8 @@ def _nested(items: Sequence[Any], keys: Labels, name: str) -> Labelled:
         arrays.append(values)
     if keys is not None:  # A dict may give one number beside a batch.
         arrays = namespace(arrays).broadcast_arrays(*arrays)
+    # NumPy would keep an array of one object as an entry.
+    arrays = [x.item() if x.dtype == object and x.ndim == 0 else x for x in arrays]
     return Labelled(_stack(arrays, name), (keys, *model.labels), (None, *model.names))
 
 

@@ -1,6 +1,7 @@
 """Whatever carries labels is matched by them, and what hides them is refused."""
 
 import collections
+import enum
 
 import numpy as np
 import pandas as pd
@@ -144,6 +145,12 @@ def test_dates_stay_dates(unit):
     rule = dj.bayes_rule(problem, belief)
     assert "2024-01-02" in repr(rule)
     assert (pd.to_datetime(rule.to_frame().index) == days).all()
+
+
+def test_any_object_can_be_a_label():
+    kinds = list(enum.Enum("Kind", "first second"))
+    problem = dj.Problem(CHANCES.to_numpy(), COSTS.to_numpy(), **dict.fromkeys(AXES, kinds))
+    close(dj.risk(problem, kinds), [0.6, 3.7])
 
 
 def nested():

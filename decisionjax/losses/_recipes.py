@@ -18,7 +18,7 @@ from decisionjax._misreads import read_state_table, require_no_margins
 from decisionjax._pytree import replace
 from decisionjax.losses._base import Loss
 
-_UNTRACEABLE = (TypeError, ValueError, IndexError, AttributeError)
+_UNTRACEABLE = (TypeError, ValueError, IndexError, AttributeError, OverflowError)
 
 
 def tabulate(fn: Callable[[Any, Any], Any], states: Any, actions: Any) -> Any:
@@ -55,7 +55,9 @@ def _entries(values: Any, name: str) -> tuple[Any, Labels]:
         return values, None
     found = unpack(values, name)
     labels = found.labels[0] if found.labels else None
-    return found.values, None if labels == tuple(range(len(found.values))) else labels
+    is_dated = found.values.dtype.kind in "Mm" and hasattr(values, "to_list")
+    entries = values.to_list() if is_dated else found.values  # As the frame's own kind of time.
+    return entries, None if labels == tuple(range(len(found.values))) else labels
 
 
 def _unbounded(values: Any) -> Any:
@@ -63,7 +65,7 @@ def _unbounded(values: Any) -> Any:
     if isinstance(values, jax.Array | np.ndarray):
         values = np.asarray(values)
         if values.dtype.kind in "iu":
-            return values.tolist() if values.ndim == 1 else values.astype(object)
+            return values.tolist() if values.ndim == 1 else values.astype(np.int64)
         return values
     return [listed(x) if isinstance(x, np.integer) else x for x in values]
 
@@ -106,7 +108,7 @@ def _vectorised(fn: Callable[[Any, Any], Any], states: Any, actions: Any) -> tup
 
 
 def _labelled(table: Numbers, states: Labels, actions: Labels, axes: Any = (None, None)) -> Any:
-    if states is None and actions is None:
+    if table.ndim != 2 or (states is None and actions is None):
         return table
     if is_traced(table):
         raise TypeError("a traced table cannot keep labels; give arrays, and Problem the labels")
