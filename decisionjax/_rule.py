@@ -1,7 +1,6 @@
 """Decision rules."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,8 @@ from jaxtyping import Array, Float
 from decisionjax._arrays import Numbers, cast_floats, default_float, namespace, spoil
 from decisionjax._checks import as_indices, as_numbers, require_distributions, require_finite
 from decisionjax._display import Displayed
-from decisionjax._labels import Labels, align, is_pandas, positions, read_table
+from decisionjax._labels import Labels, align, is_lottery_table, positions, read_actions, read_table
+from decisionjax._matching import labels_of
 from decisionjax._observed import decide_at
 from decisionjax._problem import Parts, Problem, read_observation
 from decisionjax._pytree import assemble, pytree, static
@@ -64,7 +64,9 @@ class Rule(Displayed):
             raise TypeError("give a Rule either actions= or probabilities=")
         observations = labels = n_actions = None
         if actions is None:
-            probabilities, observations, labels = read_table(probabilities, "probabilities")
+            probabilities, observations, labels = read_table(
+                probabilities, "probabilities", ("observation", "action")
+            )
             if probabilities.ndim < 2:
                 shape = probabilities.shape
                 raise ValueError(f"probabilities must be [..., observation, action], got {shape}")
@@ -118,21 +120,11 @@ def is_mapped(rule: Rule) -> bool:
 
 
 def _read_actions(actions: Any) -> tuple[Numbers, Labels, Labels]:
-    observations = None
-    if isinstance(actions, Mapping) or is_pandas(actions, "Series"):
-        observations = tuple(actions.keys())
-        actions = list(actions.values()) if isinstance(actions, Mapping) else actions.tolist()
-    array: Numbers
-    if isinstance(actions, jax.Array):
-        array = actions
-    elif namespace(actions) is jnp:
-        array = jnp.asarray(actions)
-    else:
-        array = np.array(actions)
-        if array.dtype.kind in "UO":
-            named = np.array(actions, object)
-            labels = tuple(dict.fromkeys(named.ravel().tolist()))
-            return positions(named, labels, "action"), observations, labels
+    array, observations = read_actions(actions)
+    if array.dtype.kind in "UOMm":
+        labels = tuple(dict.fromkeys(labels_of(array.ravel())))
+        return positions(array, labels, "action"), observations, labels
+    array = array.copy() if isinstance(array, np.ndarray) else array
     if array.ndim == 0:
         raise ValueError("actions must have one entry for each observation, got a scalar")
     return array, observations, None
@@ -175,7 +167,7 @@ def as_rule_array(problem: Problem, rule: Any) -> tuple[Numbers, bool]:
     """A rule's array in the problem's order, and whether it holds probabilities."""
     n_actions, n_observations = problem.n_actions, problem.n_observations
     if not isinstance(rule, Rule):
-        frame = is_pandas(rule, "DataFrame")
+        frame = is_lottery_table(rule)
         bare = None if frame else Rule(actions=rule)
         floating = bare is None or jnp.issubdtype(bare.actions.dtype, jnp.floating)
         rule = Rule(probabilities=rule) if frame or (floating and n_actions) else bare

@@ -167,3 +167,23 @@ def test_a_multi_index_comes_back_as_one():
     assert batch.loc[(1, "nose", "fine"), "action"] == ("now", "compost")
     lottery = pd.DataFrame(np.eye(2), list(problem.observations), list(problem.actions))
     close(dj.risk(problem, dj.Rule(probabilities=lottery).to_frame()[::-1]), [0.6, 3.7])
+
+
+def test_rules_in_any_container():
+    named = {"off": "compost", "fine": "eat"}
+    lottery = pd.DataFrame(np.eye(2), OBSERVATIONS, ACTIONS)
+    frame = dj.bayes_rule(PROBLEM, BELIEF).to_frame()[::-1]
+    listed = pl.DataFrame({"seen": list(named), "action": list(named.values())})
+    array = xr.DataArray(lottery.rename_axis(index="observation", columns="action")[::-1])
+    columns = pl.DataFrame({"seen": ["off", "fine"], "compost": [1, 0], "eat": [0, 1]})
+    for rule in (vector(named), frame, listed, array, array.T, columns):
+        close(dj.risk(PROBLEM, rule), [0.6, 3.7])
+    with pytest.raises(ValueError, match="masked"):
+        dj.risk(PROBLEM, np.ma.array([0, 1], mask=[0, 1]))
+
+
+def test_a_rule_over_tuples_survives_its_frame():
+    problem = nested()
+    frame = dj.bayes_rule(problem, BELIEF).to_frame()[::-1]
+    for rule in (frame, frame["action"], frame["action"].to_dict()):
+        close(dj.risk(problem, rule), [0.6, 3.7])
