@@ -14,6 +14,7 @@ from decisionjax._batch import are_distributions, as_priors, refuse, row_dots
 from decisionjax._checks import place, require_fits
 from decisionjax._decision import Decision
 from decisionjax._kernels import condition, decide_now
+from decisionjax._labels import in_rows_of
 from decisionjax._precision import Kernel, has_faint
 from decisionjax._problem import Parts, Problem, no_data, placed, read_observation
 from decisionjax._pytree import replace
@@ -113,6 +114,8 @@ def _checked(
     reading, is_index = None, False
     if observation is not None or index is not None:
         experiment = problem.parts.experiment
+        observation = in_rows_of(prior, observation, "observation", problem.states)
+        index = in_rows_of(prior, index, "index", problem.states)
         reading, is_index = read_observation(experiment, problem.observations, observation, index)
         require_fits("the result", *_batch_shape(priors, reading), width)
     results, sound = kernel(problem, priors, reading, is_index)

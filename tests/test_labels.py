@@ -187,3 +187,13 @@ def test_a_rule_over_tuples_survives_its_frame():
     frame = dj.bayes_rule(problem, BELIEF).to_frame()[::-1]
     for rule in (frame, frame["action"], frame["action"].to_dict()):
         close(dj.risk(problem, rule), [0.6, 3.7])
+
+
+def test_a_batch_of_priors_is_matched_both_ways():
+    priors = pd.DataFrame([BELIEF, {"fresh": 0.95, "stale": 0.05}], ["ann", "bob"])
+    seen = pd.Series({"bob": "fine", "ann": "off"})
+    for batch in (priors, xr.DataArray(priors, dims=["who", "kind"]).T):
+        assert dj.decide(PROBLEM, batch, seen).label.tolist() == ["compost", "eat"]
+    for call in (dj.bayes_risk, dj.sweep):
+        with pytest.raises(ValueError, match="masked"):
+            call(PROBLEM, HALVES)
