@@ -14,10 +14,6 @@ from decisionjax._matching import as_label, distinct, key, labels_of, listed, li
 from decisionjax._matching import matching as matching
 
 
-def is_pandas(value: Any, kind: str) -> bool:
-    return is_instance(value, "pandas", kind)
-
-
 def _entries(values: Any, name: str) -> Any:
     """A container of labels as nested lists, and one label as itself."""
     if hasattr(values, "__array__") and not isinstance(values, np.generic):

@@ -77,11 +77,13 @@ def test_a_column_headed_state_is_no_action():
     assert dj.decide(dj.Problem(None, loss), {0: 0.9, 1: 0.1}).label == "eat"
 
 
-@pytest.mark.parametrize("wrap", [vector, long, lambda x: pl.DataFrame([x])])
+@pytest.mark.parametrize("wrap", [vector, long, xr.Dataset, lambda x: pl.DataFrame([x])])
 def test_parameters_sets_and_paths(wrap):
     coin = dj.experiments.binomial(1, wrap({"stale": 0.7, "fresh": 0.2}))
     close(dj.bayes_risk(dj.Problem(coin, COSTS, states=STATES), [0.9, 0.1]), RISK)
     box = dj.priors.box(0, wrap({"stale": 0.2, "fresh": 1.0}))
+    near = dj.priors.contaminated(wrap(BELIEF), 0.5)
+    close(dj.worst_case(PROBLEM, [0, 0], near).prior, [0.45, 0.55])
     close(dj.worst_case(PROBLEM, [0, 0], box).prior, [0.8, 0.2])
     close(dj.bayes_risk(PROBLEM, dj.priors.path(wrap(BELIEF), BELIEF, 2)), [RISK, RISK])
 
@@ -197,3 +199,9 @@ def test_a_batch_of_priors_is_matched_both_ways():
     for call in (dj.bayes_risk, dj.sweep):
         with pytest.raises(ValueError, match="masked"):
             call(PROBLEM, HALVES)
+
+
+def test_linear_constraints_are_matched_by_name():
+    matrix = pl.DataFrame({"name": ["s", "f"], "stale": [1, 0], "fresh": [0, 1]})
+    allowed = dj.priors.linear(matrix, {"f": 0.9, "s": 0.2})
+    close(dj.worst_case(PROBLEM, [0, 0], allowed).prior, [0.8, 0.2])

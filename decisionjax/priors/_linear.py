@@ -23,7 +23,7 @@ from decisionjax._checks import require_axes, require_finite
 from decisionjax._float64 import in_float64
 from decisionjax._frozen import dependence, frozen
 from decisionjax._interior import Polytope
-from decisionjax._labels import align, as_labels, is_pandas, read_by_state, read_priors
+from decisionjax._labels import align, read_by_state, read_priors, row_labels
 from decisionjax._pytree import pytree, replace, static
 from decisionjax.priors._sets import PriorSet, Worst
 from decisionjax.priors._simplex import maximise, reaches, some_vertex
@@ -155,7 +155,7 @@ def linear(matrix: Any, upper: Any = None, *, equal: Any = None) -> PriorSet:
     if (upper is None) == (equal is None):
         raise TypeError("give linear either upper or equal=")
     name = "upper" if equal is None else "equal"
-    names = as_labels(matrix.index, "matrix") if is_pandas(matrix, "DataFrame") else None
+    names = row_labels(matrix, "matrix")
     matrix, states = read_priors(matrix, "matrix")
     matrix = matrix[None] if matrix.ndim == 1 else matrix
     require_axes(matrix, "matrix", "constraint", "state")

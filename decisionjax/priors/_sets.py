@@ -15,8 +15,9 @@ from decisionjax._checks import (
     require_distributions,
     require_non_negative,
 )
+from decisionjax._containers import unpack
 from decisionjax._interior import Polytope
-from decisionjax._labels import Labels, matching, read_priors, read_together
+from decisionjax._labels import Labels, matching, read_one_prior, read_together
 from decisionjax._pytree import pytree, replace, static
 from decisionjax.experiments._base import indices
 
@@ -135,9 +136,7 @@ class Box(PriorSet):
 
 def box(lower: Any, upper: Any) -> PriorSet:
     """The priors with `lower <= prior <= upper`. Each bound is per state, or one number."""
-    if np.ndim(lower) == np.ndim(upper) == 0 and not any(
-        hasattr(x, "keys") for x in (lower, upper)
-    ):
+    if unpack(lower, "lower").values.ndim == unpack(upper, "upper").values.ndim == 0:
         return Box(as_numbers(lower, "lower"), as_numbers(upper, "upper"))  # Checked once fitted.
     (lower, upper), states = read_together(lower=lower, upper=upper)
     require_axes(lower, "lower", "state")
@@ -162,7 +161,7 @@ def box(lower: Any, upper: Any) -> PriorSet:
 
 def contaminated(base: Any, epsilon: Any) -> PriorSet:
     """The mixtures `(1 - epsilon) * base + epsilon * q`, for any prior `q`."""
-    base, states = read_priors(base, "base")
+    base, states = read_one_prior(base, "base")
     require_axes(base, "base", "state")
     epsilon = as_numbers(epsilon, "epsilon")
     if epsilon.ndim:
