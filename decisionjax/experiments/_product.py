@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from decisionjax._arrays import Numbers, add_up, drifts, matmul, namespace
-from decisionjax._labels import read_table
+from decisionjax._misreads import read_state_table, require_no_margins
 from decisionjax._pytree import pytree, replace
 from decisionjax._tiles import map_rows, tile_size
 from decisionjax.experiments._base import Experiment, indices
@@ -189,5 +189,6 @@ def product(first: Any, second: Any, *others: Any) -> Experiment:
 def _as_experiment(factor: Any) -> Experiment:
     if isinstance(factor, Experiment):
         return factor
-    table, states, observations = read_table(factor, "a factor")
+    table, states, observations, _ = read_state_table(factor, "a factor", "observation")
+    require_no_margins(table, "a factor", states, observations)
     return replace(from_probabilities(table, (states, observations), False), states=states)

@@ -31,7 +31,8 @@ from decisionjax._checks import (
     sum_room,
 )
 from decisionjax._float64 import in_float64
-from decisionjax._labels import Labels, matching, read_table
+from decisionjax._labels import Labels, matching
+from decisionjax._misreads import read_state_table
 from decisionjax._pytree import pytree, replace, static
 from decisionjax._tiles import tile_size
 from decisionjax.experiments._base import Experiment
@@ -296,7 +297,7 @@ def from_log(log_likelihood: Any, *, normalize: bool = False) -> Experiment:
     those up to a constant.
     """
     name = "log_likelihood"
-    table, states, observations = read_table(log_likelihood, name)
+    table, states, observations, _ = read_state_table(log_likelihood, name, "observation")
     require_axes(table, name, "state", "observation")
     valid = require(
         table < np.inf, table, name, "it must be finite or -inf", (states, observations)

@@ -13,6 +13,7 @@ from decisionjax._checks import require_axes, require_finite
 from decisionjax._containers import columns, is_instance, unpack
 from decisionjax._labels import read_table
 from decisionjax._matching import Labels, align, listed, matching
+from decisionjax._misreads import read_state_table, require_no_margins
 from decisionjax.mc._interval import Interval
 from decisionjax.mc._table import Table
 from decisionjax.mc._widths import intact, prefer_64_bits
@@ -53,8 +54,9 @@ def read_loss_table(loss: Any, outcome: Any, states: Any, actions: Any) -> tuple
             "loss=lambda outcome, action: abs(outcome - action), actions=mc.Interval(0, 10)."
         )
     labels = None if actions is None else python_values("actions", actions)
-    table, rows, header = read_table(loss, "loss")
+    table, rows, header, _ = read_state_table(loss, "loss", "action")
     require_axes(table, "loss", "state", "action")
+    require_no_margins(table, "loss", rows, header)
     require_finite(table, "loss", (rows, header))
     if actions is not None and len(actions) != table.shape[1]:
         raise ValueError(
