@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from decisionjax._pytree import pytree, replace, static
 from decisionjax.mc._function import Candidates
+from decisionjax.mc._interrupt import loop
 from decisionjax.mc._sources import Source
 from decisionjax.mc._table import Table
 from decisionjax.mc._tally import Tally
@@ -34,6 +35,7 @@ class Plan:
         samples: A fixed number of draws, or None for an adaptive run.
         lanes: The number of values in a sweep, or None.
         devices: The devices that share each block, or None.
+        ticket: What a run that Ctrl-C can stop is known by, or None.
     """
 
     risk: Any
@@ -41,6 +43,7 @@ class Plan:
     samples: int | None = static()
     lanes: int | None = static()
     devices: tuple[Any, ...] | None = static()
+    ticket: Any = None
 
     def block_size(self, source: Source, loss: FiniteLoss) -> int:
         """A power of two, so that blocks end where an adaptive run looks."""
@@ -57,7 +60,7 @@ def add_draws(
     tally: Tally, source: Source, loss: FiniteLoss, plan: Plan, start: Any, stop: Any, size: int
 ) -> Tally:
     """Add the draws numbered from `start` up to `stop`, in blocks of at most about `size`."""
-    blocks = (stop - start + size - 1) // size
+    blocks = (stop - start - 1) // size + 1
     if isinstance(blocks, int):
         size = math.ceil((stop - start) / blocks)
     if plan.devices:
@@ -89,7 +92,7 @@ def add_draws(
 
     if isinstance(blocks, int) and blocks == 1:
         return add_block(0, tally)
-    return jax.lax.fori_loop(0, blocks, add_block, tally)
+    return loop(blocks, add_block, tally, plan.ticket)
 
 
 def tally_of(source: Source, loss: FiniteLoss, plan: Plan, samples: Any) -> Tally:

@@ -29,7 +29,7 @@ def _autocorrelation_time(series: Float[Array, "chain draw"]) -> Array:
 
 
 def allow_for_chains(summary: Summary, source: Source, loss: FiniteLoss) -> Summary:
-    """`summary` with its variances and effective size corrected, if the draws have chains."""
+    """`summary` with its errors and effective size corrected, if the draws have chains."""
     if not (isinstance(source, StoredSource) and source.chains):
         return summary
     chains = source.chains
@@ -54,7 +54,8 @@ def allow_for_chains(summary: Summary, source: Source, loss: FiniteLoss) -> Summ
 
     times, gap_times = jax.lax.map(times_of, jnp.arange(len(summary.losses)))
     return summary._replace(
-        variances=summary.variances * times,
-        gap_variances=summary.gap_variances * gap_times,
+        errors=summary.errors * jnp.sqrt(times),
+        gap_errors=summary.gap_errors * jnp.sqrt(gap_times),
+        run=jnp.maximum(gap_times, 1),
         effective=summary.effective / jnp.maximum(times.max(), gap_times.max()),
     )

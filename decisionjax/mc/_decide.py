@@ -15,11 +15,14 @@ from decisionjax._pytree import replace
 from decisionjax.mc._blocks import Plan
 from decisionjax.mc._engine import Fault, Loss, estimate
 from decisionjax.mc._estimate import Estimate
+from decisionjax.mc._interrupt import interruptibly
 from decisionjax.mc._losses import read_loss
 from decisionjax.mc._sources import ModelSource, Source, model_source
 
 CONFIDENCE = 0.999
 MAX_SAMPLES = 2**20
+# Runs that compute fewer numbers end soon enough without hearing Ctrl-C.
+_LONG_RUN = 2**25
 
 
 def decide(
@@ -136,7 +139,12 @@ def _read_values(values: Any) -> Any:
 
 def run(source: Source, loss: Loss, labels: Labels, plan: Plan) -> Estimate:
     """The labelled estimate. A fault raises, unless it is traced and so has left NaN."""
-    found, faults = estimate(source, loss, plan)
+    work = int(plan.samples or plan.cap) * (plan.lanes or 1) * max(source.width, loss.width)
+    # Under a caller's `jit`, even a sum of constants is traced.
+    if work > _LONG_RUN and not is_traced(source, loss, jax.lax.add(0, 0)):
+        found, faults = interruptibly(estimate, lambda t: (source, loss, replace(plan, ticket=t)))
+    else:
+        found, faults = estimate(source, loss, plan)
     if not is_traced(faults):
         raise_fault(np.asarray(faults), source)
     return replace(found, actions=labels)
@@ -167,8 +175,14 @@ def raise_fault(faults: np.ndarray, source: Source) -> None:
                 "An outcome has no row in loss. List every outcome in states=; without it, "
                 "outcomes must be the row numbers 0, 1, ..."
             )
+        case Fault.EMPTY_INTERVAL:
+            message = (
+                "The Interval's ends round to one number or overflow in this precision. Measure "
+                "the actions from an origin near them, in a fitting unit, or enable float64."
+            )
         case _:
             message = (
-                "loss is NaN or infinite for some draw. Check the outcomes and the loss function."
+                "loss is NaN or infinite for some draw and action. Check the outcomes and the loss "
+                "function; if it overflows at an Interval's ends, narrow that."
             )
     raise ValueError(where + message)

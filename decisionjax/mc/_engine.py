@@ -14,9 +14,13 @@ from decisionjax.mc._blocks import FIRST_LOOK, SWEEP_AXIS, FiniteLoss, Plan, add
 from decisionjax.mc._chains import allow_for_chains
 from decisionjax.mc._estimate import Estimate
 from decisionjax.mc._gradients import refusing_jumps, undifferentiable
-from decisionjax.mc._interval import RealLoss, search
+from decisionjax.mc._held import first_order, held
+from decisionjax.mc._interval import RealLoss
+from decisionjax.mc._search import search
 from decisionjax.mc._sources import Source
-from decisionjax.mc._tally import Summary, Tally
+from decisionjax.mc._table import Table
+from decisionjax.mc._tally import Summary, Tally, margins
+from decisionjax.mc._unseen import unseen
 
 Loss = FiniteLoss | RealLoss
 Result = tuple[Estimate, Array]
@@ -28,6 +32,7 @@ class Fault(enum.IntEnum):
     NO_WEIGHT = 2
     STRAY_OUTCOME = 3
     LOSS_NOT_FINITE = 4
+    EMPTY_INTERVAL = 5
 
 
 @jax.jit
@@ -45,6 +50,9 @@ def estimate(source: Source, loss: Loss, plan: Plan) -> Result:
 def _one_draw(inputs: tuple[Source, Loss], index: Array) -> tuple[Array, ...]:
     source, loss = inputs
     draw = source.draw(index)
+    if isinstance(loss, RealLoss):  # The best action may be anywhere, as if it were drawn.
+        share = (index * jnp.uint32(2654435769)).astype(float) / 2.0**32
+        return draw.factor, draw.log_weight, loss.program(draw.outcome, loss.interval.at(share))
     return draw.factor, draw.log_weight, loss.of(draw.outcome)
 
 
@@ -68,22 +76,40 @@ def _report_finite(
 ) -> Result:
     summary = allow_for_chains(loss.summarise(tally), source, loss)
     exact = not (source.weighted or source.chains)
-    settled = loss.settled(tally, summary, plan.risk, exact)
-    return _report(tally, summary, summary.leader, settled, samples)
+    guaranteed = exact and isinstance(loss, Table)
+    inputs = source, loss
+    source, loss, counted, fixed = jax.lax.stop_gradient((source, loss, tally, summary))
+    settled = loss.settled(counted, fixed, plan.risk, exact)
+
+    def survives_probes() -> Array:
+        doubt = unseen(source, loss, plan, counted, fixed, samples)
+        is_clear = (doubt == 0) | (fixed.gaps > margins(fixed, plan.risk) + doubt)
+        return settled & is_clear.at[fixed.leader].set(True).all()
+
+    if not guaranteed:
+        settled = jax.lax.cond(plan.in_any_lane(settled), survives_probes, lambda: settled)
+    found, fault = _report(inputs, tally, summary, settled, samples)
+    return replace(found, guaranteed=guaranteed), fault
 
 
 def _report_real(source: Source, loss: RealLoss, plan: Plan, samples: Any) -> Result:
     action, tally, summary, settled = search(source, loss, plan, samples)
-    found, fault = _report(tally, summary, summary.leader, settled, samples)
+    inputs = source, loss
+    found, fault = _report(inputs, tally, summary, settled, samples)
+    action = spoil(action, fault == Fault.NONE.value)
     return replace(
         found,
-        action=spoil(action, fault == Fault.NONE.value),
+        action=held(action, inputs, "an Interval's action"),
+        value=first_order(found.value, "the gradient of an Interval's value"),
         expected_losses=None,
         standard_errors=found.standard_errors[0],
-    ), fault
+        perfect_information=held(
+            found.perfect_information, inputs, "an Interval's perfect_information"
+        ),
+    ), jnp.where(loss.interval.step > 0, fault, Fault.EMPTY_INTERVAL.value)
 
 
-def _report(tally: Tally, summary: Summary, action: Array, settled: Array, samples: Any) -> Result:
+def _report(inputs: Any, tally: Tally, summary: Summary, settled: Array, samples: Any) -> Result:
     faults = {
         Fault.INVALID_DRAW: tally.invalid,
         Fault.STRAY_OUTCOME: tally.stray,
@@ -92,33 +118,29 @@ def _report(tally: Tally, summary: Summary, action: Array, settled: Array, sampl
     }
     fault = jnp.select(list(faults.values()), [jnp.int32(fault.value) for fault in faults])
     sound = fault == Fault.NONE.value
-    variances, effective = jax.lax.stop_gradient((summary.variances, summary.effective))
-    action, value, losses, errors, effective, perfect = spoil(
-        (
-            action,
-            summary.losses[action],
-            summary.losses,
-            jnp.sqrt(variances),
-            effective,
-            summary.perfect,
-        ),
-        sound,
+    action, losses, errors, effective, perfect = spoil(
+        (summary.leader, summary.losses, summary.errors, summary.effective, summary.perfect), sound
     )
-    samples = jnp.asarray(samples, jnp.int32)
     found = Estimate(
-        action, value, losses, None, errors, samples, effective, settled & sound, perfect
+        action=action,
+        value=losses[action],
+        expected_losses=losses,
+        actions=None,
+        standard_errors=held(errors, inputs, "standard_errors"),
+        samples=jnp.asarray(samples, jnp.int32),
+        effective_samples=held(effective, inputs, "effective_samples"),
+        settled=settled & sound,
+        perfect_information=perfect,
+        guaranteed=False,
     )
     return found, fault
 
 
 def _until_settled(
-    look: Callable[[Any, Array, Array], tuple[Any, Result]],
-    state: tuple[Array, Any, Result],
-    limit: Array,
-    growth: int,
-    plan: Plan,
-) -> tuple[Array, Any, Result]:
+    look: Callable[[Any, Array, Array], tuple[Any, Result]], carry: Any, growth: int, plan: Plan
+) -> Result:
     """Call `look(carry, drawn, target)` at growing counts. Each lane keeps its first answer."""
+    look, limit, zero = jax.jit(look), plan.cap, jnp.int32(0)  # So that it is traced only once.
 
     def is_open(result: Result) -> Array:
         found, fault = result
@@ -139,35 +161,28 @@ def _until_settled(
             jax.tree.map(lambda a, b: jnp.where(is_open(kept), a, b), result, kept),
         )
 
-    return jax.lax.while_loop(proceed, step, state)
-
-
-def _blank(report: Callable[[], Result]) -> Result:
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(report))
+    shapes = jax.eval_shape(look, carry, zero, zero)[1]
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    return jax.lax.while_loop(proceed, step, (zero, carry, blank))[2]
 
 
 def _adapt_finite(source: Source, loss: FiniteLoss, plan: Plan) -> Result:
-    blank = _blank(lambda: _report_finite(loss.empty(), source, loss, plan, 0))
-    state = jnp.int32(0), loss.empty(), blank
-    # Shapes are fixed in a compiled loop, so one loop of small blocks precedes one of large ones.
     largest = plan.block_size(source, loss)
-    stages = [(largest, plan.cap)]
-    if largest > FIRST_LOOK:
-        stages.insert(0, (FIRST_LOOK, jnp.minimum(plan.cap, largest)))
-    for size, limit in stages:
 
-        def look(tally: Tally, drawn: Array, target: Array, size: int = size) -> tuple[Any, Result]:
-            tally = add_draws(tally, source, loss, plan, drawn, target, size)
-            return tally, _report_finite(tally, source, loss, plan, target)
+    def look(tally: Tally, drawn: Array, target: Array) -> tuple[Tally, Result]:
+        # Shapes are fixed in a compiled loop, so the first draws have their own, of small blocks.
+        if largest > FIRST_LOOK:
+            stop = jnp.where(drawn < largest, target, drawn)
+            tally, drawn = add_draws(tally, source, loss, plan, drawn, stop, FIRST_LOOK), stop
+        tally = add_draws(tally, source, loss, plan, drawn, target, largest)
+        return tally, _report_finite(tally, source, loss, plan, target)
 
-        state = _until_settled(look, state, limit, 2, plan)
-    return state[2]
+    return _until_settled(look, loss.empty(), 2, plan)
 
 
 def _adapt_real(source: Source, loss: RealLoss, plan: Plan) -> Result:
     def look(_: None, drawn: Array, target: Array) -> tuple[None, Result]:
         return None, _report_real(source, loss, plan, target)
 
-    blank = _blank(lambda: _report_real(source, loss, plan, 1))
     # Every look searches afresh, so counts grow faster to waste less.
-    return _until_settled(look, (jnp.int32(0), None, blank), plan.cap, 4, plan)[2]
+    return _until_settled(look, None, 4, plan)

@@ -3,7 +3,7 @@
 from jaxtyping import Array, Bool, Float, Int
 
 from decisionjax._decision import Decision
-from decisionjax._pytree import pytree
+from decisionjax._pytree import pytree, static
 
 
 @pytree
@@ -16,6 +16,8 @@ class Estimate(Decision):
         effective_samples: The number of independent, unweighted draws that they are worth.
         settled: Whether the action is separated from the rest at the confidence asked for.
         perfect_information: The expected loss saved by learning the outcome before acting (EVPI).
+        guaranteed: Whether that confidence is proved, as for a table with independent, unweighted
+            draws. Otherwise it is approximate.
     """
 
     standard_errors: Float[Array, "..."]
@@ -23,3 +25,4 @@ class Estimate(Decision):
     effective_samples: Float[Array, "..."]
     settled: Bool[Array, "..."]
     perfect_information: Float[Array, "..."]
+    guaranteed: bool = static()

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from decisionjax._arrays import first_true
 from decisionjax._pytree import pytree, replace
 from decisionjax.mc._staging import Program
-from decisionjax.mc._tally import Summary, Tally, separated, variance_of_mean
+from decisionjax.mc._tally import Summary, Tally, error_of_mean, separated
 
 
 class _Sums(NamedTuple):
@@ -29,12 +29,20 @@ class _Squares(NamedTuple):
     paired: Array
 
 
+class _Peaks(NamedTuple):
+    """The most by which one draw's weighted loss was below the partner's, and above it."""
+
+    below: Array
+    above: Array
+
+
 class _Reference(NamedTuple):
     """What the sums are measured from.
 
     Attributes:
         centre: One draw's losses, subtracted from all others so that an offset costs no digits.
         floor: That draw's least loss.
+        unit: The unit of the squares, which keeps them within range.
         partner: The action with which all others are paired.
         drawn: The number of draws added.
         moved: How many there were when the partner was last chosen.
@@ -42,6 +50,7 @@ class _Reference(NamedTuple):
 
     centre: Array
     floor: Array
+    unit: Array
     partner: Array
     drawn: Array
     moved: Array
@@ -75,18 +84,19 @@ class Candidates:
 
     def empty(self) -> Tally:
         zero, zeros = jnp.zeros(()), jnp.zeros(len(self.actions))
-        reference = _Reference(zeros, zero, *jnp.zeros(3, jnp.int32))
-        return Tally.of(_Sums(zero, zeros, zero), _Squares(zero, zeros, zeros, zeros), reference)
+        reference = _Reference(zeros, zero, zero + 1, *jnp.zeros(3, jnp.int32))
+        sums, squares = _Sums(zero, zeros, zero), _Squares(zero, zeros, zeros, zeros)
+        return Tally.of(sums, squares, _Peaks(zeros, zeros), reference)
 
     def add(self, tally: Tally, outcomes: Any, weights: Array, weighted: bool) -> Tally:
         losses = jax.vmap(jax.vmap(self.program, (0, None)), (None, 0))(outcomes, self.actions)
         floors = self.least(outcomes, losses)
         heaviest = first_true(weights >= weights.max()) if weighted else 0
         old = tally.reference
-        centre, floor = jax.tree.map(
+        centre, floor, unit = jax.tree.map(
             lambda kept, new: jnp.where(tally.sums.weight > 0, kept, jax.lax.stop_gradient(new)),
-            (old.centre, old.floor),
-            (losses[:, heaviest], floors[heaviest]),
+            (old.centre, old.floor, old.unit),
+            (losses[:, heaviest], floors[heaviest], _unit(losses, weights, heaviest)),
         )
         losses, floors = losses - centre[:, None], floors - floor
         if weighted:  # A draw without weight may have any loss.
@@ -94,44 +104,53 @@ class Candidates:
                 jnp.where((weights > 0) | jnp.isfinite(x), x, 0) for x in (losses, floors)
             )
         terms = weights * losses
-        tally = tally.plus(_Sums(weights.sum(), terms.sum(1), (weights * floors).sum()))
+        added = _Sums(weights.sum(), terms.sum(1), (weights * floors).sum())
 
-        terms, weights, sums = jax.lax.stop_gradient((terms, weights, tally.sums))
+        terms, weights, sums = jax.lax.stop_gradient(
+            (terms, weights, jax.tree.map(jnp.add, tally.sums, added))
+        )
         # Pairing every action with every other would cost actions^2 a draw. So the pairs follow
         # the leader, but only each time the draws double, since every move loosens the bound.
         drawn = old.drawn + len(weights)
         moves = (drawn // 2 >= old.moved) & (sums.weight > 0)
         partner = jnp.where(moves, self.leader(centre, sums, old.partner), old.partner)
-        reference = _Reference(centre, floor, partner, drawn, jnp.where(moves, drawn, old.moved))
-        squares = _Squares(
-            tally.squares.weight + (weights**2).sum(),
-            tally.squares.first + (weights * terms if weighted else terms).sum(1),
-            tally.squares.second + (terms**2).sum(1),
-            _paired_with(partner, tally.squares) + ((terms - terms[partner]) ** 2).sum(1),
+        reference = _Reference(
+            centre, floor, unit, partner, drawn, jnp.where(moves, drawn, old.moved)
         )
-        return replace(tally, squares=squares, reference=reference)
+        tally = _paired_with(partner, tally)
+        scaled, paired = terms * (1 / unit), terms - terms[partner]
+        squares = _Squares(
+            (weights**2).sum(),
+            (weights * scaled).sum(1) if weighted else added.losses / unit,
+            (scaled**2).sum(1),
+            ((paired * (1 / unit)) ** 2).sum(1),
+        )
+        excess = paired + weights * (centre - centre[partner])[:, None]
+        peaks = jax.tree.map(jnp.maximum, tally.peaks, _Peaks(-excess.min(1), excess.max(1)))
+        return replace(tally.plus(added, squares), peaks=peaks, reference=reference)
 
     def summarise(self, tally: Tally) -> Summary:
-        sums, squares, (centre, floor, partner, *_) = tally.sums, tally.squares, tally.reference
-        leader = self.leader(centre, sums, partner)
+        centre, floor, unit, partner, *_ = tally.reference
+        leader = self.leader(centre, tally.sums, partner)
+        tally = _paired_with(leader, tally)
+        sums, squares = tally.sums, tally.squares
         means = sums.losses / sums.weight
         effective = sums.weight**2 / squares.weight
 
-        def variance(mean: Array, first: Array, second: Array) -> Array:
-            about_mean = second - 2 * mean * first + mean**2 * squares.weight
-            return variance_of_mean(about_mean, sums.weight, effective)
+        def error(mean: Array, first: Array, second: Array) -> Array:
+            about_mean = second - mean / unit * (2 * first - mean / unit * squares.weight)
+            return unit * error_of_mean(about_mean, sums.weight, effective)
 
         perfect = (centre[leader] - floor) + (means[leader] - sums.floor / sums.weight)
         return Summary(
             losses=centre + means,
-            variances=variance(means, squares.first, squares.second),
+            errors=error(means, squares.first, squares.second),
             leader=leader,
             gaps=_gaps(centre, sums, leader),
-            gap_variances=variance(
-                means - means[leader],
-                squares.first - squares.first[leader],
-                _paired_with(leader, squares),
+            gap_errors=error(
+                means - means[leader], squares.first - squares.first[leader], squares.paired
             ),
+            worst=tally.peaks.below / sums.weight,
             effective=effective,
             perfect=jnp.maximum(perfect, 0),
             total=sums.weight,
@@ -141,10 +160,26 @@ class Candidates:
         return separated(summary, risk)
 
 
+def _unit(losses: Array, weights: Array, heaviest: Any) -> Array:
+    """1, unless a few draws' losses are all far from it: then the size that is nearest."""
+    sizes = abs(
+        jnp.hstack([losses[:, heaviest, None], jnp.where(weights[:16] > 0, losses[:, :16], 0)])
+    )
+    least, most = jnp.where(sizes > 0, sizes, jnp.inf).min(), sizes.max()
+    return jnp.select([most == 0, most < 1e-6, least > 1e6], [1, most, least], 1)
+
+
 def _gaps(centre: Array, sums: _Sums, action: Array) -> Array:
-    return (centre - centre[action]) + (sums.losses - sums.losses[action]) / sums.weight
+    gaps = (centre - centre[action]) + (sums.losses - sums.losses[action]) / sums.weight
+    return gaps.at[action].set(0)  # XLA may round two copies of one expression differently.
 
 
-def _paired_with(action: Array, squares: _Squares) -> Array:
-    """The paired squares for a new partner: a bound by the triangle inequality, exact for two."""
-    return ((jnp.sqrt(squares.paired) + jnp.sqrt(squares.paired[action])) ** 2).at[action].set(0)
+def _paired_with(action: Array, tally: Tally) -> Tally:
+    """The tally with a new partner: bounds by the triangle inequality, exact for two actions."""
+    roots, (below, above) = jnp.sqrt(tally.squares.paired), tally.peaks
+    paired, peaks = jax.tree.map(
+        lambda old, new: jnp.where(action == tally.reference.partner, old, new).at[action].set(0),
+        (tally.squares.paired, tally.peaks),
+        ((roots + roots[action]) ** 2, _Peaks(below + above[action], above + below[action])),
+    )
+    return replace(tally, squares=tally.squares._replace(paired=paired), peaks=peaks)

@@ -12,8 +12,9 @@ from decisionjax._arrays import is_traced, spoil
 from decisionjax._checks import as_numbers, require, require_non_negative
 from decisionjax._display import Displayed
 from decisionjax._pytree import pytree
+from decisionjax.mc._blocks import FiniteLoss
 from decisionjax.mc._decide import count, prepare, raise_fault
-from decisionjax.mc._engine import Fault, Loss
+from decisionjax.mc._engine import Fault
 from decisionjax.mc._interval import Interval
 from decisionjax.mc._sources import ModelSource
 from decisionjax.mc._table import Table
@@ -90,7 +91,7 @@ def majority(
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _vote(source: ModelSource, loss: Loss, samples: int) -> tuple[Array, Array]:
+def _vote(source: ModelSource, loss: FiniteLoss, samples: int) -> tuple[Array, Array]:
     draws = jax.vmap(source.draw)(jnp.arange(samples, dtype=jnp.uint32))
     losses = jax.vmap(loss.of)(draws.outcome)
     votes = jnp.bincount(jnp.argmin(losses, axis=1), length=losses.shape[1])

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from decisionjax._arrays import first_minimum
+from decisionjax._arrays import divide, first_minimum
 from decisionjax._pytree import pytree, replace
-from decisionjax.mc._tally import MIN_EFFECTIVE, Summary, Tally, margins, variance_of_mean
+from decisionjax.mc._tally import MIN_EFFECTIVE, Summary, Tally, error_of_mean, margins
 
 # Past this many rows, scattering into the counts is less work than comparing with each row.
 _MOST_COMPARED = 16
@@ -54,25 +54,40 @@ class Table:
 
     def of(self, outcome: Any) -> Array:
         """Each action's loss for one outcome; NaN if it has no row."""
+        return jnp.asarray(self.floor)[self.row(outcome)] + self.regrets_of(outcome)
+
+    def regrets_of(self, outcome: Any) -> Array:
         row = self.row(outcome)
-        return jnp.where(row >= 0, self.floor[row] + self.regret[row], jnp.nan)
+        return jnp.where(row >= 0, self.regret[row], jnp.nan)
 
     def only(self, action: Array) -> "Table":
         return replace(self, regret=self.regret[:, action, None])
 
     def empty(self) -> Tally:
-        return Tally.of(jnp.zeros(len(self.floor)), jnp.zeros(len(self.floor)))
+        return Tally.of(*jnp.zeros((3, len(self.floor))))
 
     def add(self, tally: Tally, outcomes: Any, weights: Array, weighted: bool) -> Tally:
         if self._scatters:
             rows = jax.vmap(self.row)(outcomes)
             found = rows >= 0
 
+            def largest(weights: Array) -> Array:
+                return jax.ops.segment_max(weights, rows, len(self.floor))
+
             def count(weights: Array) -> Array:
-                return jax.ops.segment_sum(weights, rows, len(self.floor))
+                sums = jax.ops.segment_sum(weights, rows, len(self.floor))
+                if not weighted:
+                    return sums
+                # A scatter adds in sequence and drifts. Deviations from the mean do not.
+                draws = jax.ops.segment_sum(jnp.ones_like(weights), rows, len(self.floor))
+                means = jax.lax.stop_gradient(sums / jnp.maximum(draws, 1))
+                return means * draws + jax.ops.segment_sum(weights - means[rows], rows, len(means))
         else:
             matches = jax.vmap(self._matches, out_axes=1)(outcomes)
             found = matches.any(0)
+
+            def largest(weights: Array) -> Array:
+                return jnp.where(matches, weights, 0).max(1)
 
             def count(weights: Array) -> Array:
                 if len(matches) > _MOST_COMPARED:
@@ -81,10 +96,15 @@ class Table:
                 return jnp.stack([jnp.where(row, weights, 0).sum() for row in matches])
 
         counts = count(weights)
-        squares = tally.squares + (count(weights**2) if weighted else counts)
+        squares = count(weights**2) if weighted else counts
         # Unit weights add up exactly, which saves a pass over the draws.
         stray = jnp.any(~found & (weights > 0)) if weighted else counts.sum() != weights.sum()
-        return replace(tally.plus(counts), squares=squares, stray=tally.stray | stray)
+        peaks = jax.lax.stop_gradient(largest(weights) if weighted else jnp.minimum(counts, 1))
+        return replace(
+            tally.plus(counts, squares),
+            peaks=jnp.maximum(tally.peaks, peaks),
+            stray=tally.stray | stray,
+        )
 
     def summarise(self, tally: Tally) -> Summary:
         counts, total = tally.sums, tally.sums.sum()
@@ -93,9 +113,11 @@ class Table:
         def mean(table: Array) -> Array:
             return (counts[:, None] * table).sum(0) / total
 
-        def variance(table: Array) -> Array:
-            squares = (tally.squares[:, None] * (table - mean(table)) ** 2).sum(0)
-            return variance_of_mean(squares, total, effective)
+        def error(table: Array) -> Array:
+            deviations = jnp.where(counts[:, None] > 0, table - mean(table), 0)
+            unit = abs(deviations).max(0)
+            squares = (tally.squares[:, None] * divide(deviations, unit) ** 2).sum(0)
+            return jnp.where(unit > 0, unit, 1) * error_of_mean(squares, total, effective)
 
         regrets = mean(self.regret)
         leader = first_minimum(regrets)
@@ -103,10 +125,11 @@ class Table:
         floor = self.floor[:, None]
         return Summary(
             losses=mean(floor) + regrets,
-            variances=variance(floor - floor[jnp.argmax(counts)] + self.regret),
+            errors=error(floor - floor[jnp.argmax(counts)] + self.regret),
             leader=leader,
             gaps=mean(differences),
-            gap_variances=variance(differences),
+            gap_errors=error(differences),
+            worst=(tally.peaks[:, None] * -differences).max(0).clip(0) / total,
             effective=effective,
             perfect=regrets[leader],
             total=total,

@@ -16,6 +16,8 @@ from decisionjax.mc._interval import Interval
 # Every sweep has this many values, so that one compilation serves the whole search.
 _LANES = 16
 _FIRST_CAP = 2**12
+# The share of `tol` down to which a third action is sought inside a switch.
+_FINEST = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,8 @@ class Switch:
         before: The best action below the switch: its label, or else its index.
         after: The best action above it.
         settled: False if the draws ran out before both ends were settled, so that the switch may
-            be noise. `low` and `high` then span the undecided stretch.
+            be noise. `low` and `high` then span the undecided stretch. If one action led all along
+            it, `value` is where it came nearest to losing, and `after` is its nearest rival.
     """
 
     value: float
@@ -71,8 +74,8 @@ def threshold(
 
     Args:
         bounds: `(low, high)`.
-        resolution: The number of evenly spaced values in the first scan. An action that is best
-            only between two neighbours can be missed.
+        resolution: The number of evenly spaced values in the first scan. Where the same action wins
+            at two neighbours, it is taken to win between them.
         tol: The width to which each switch's interval is narrowed, as a share of the range.
         confidence: How sure it is that all the settled decisions behind the intervals are right.
         max_samples: The cap at each value. An interval that needs more stays wider than `tol`.
@@ -116,22 +119,26 @@ def threshold(
         points.update((point.value, point) for point in look(values, cap, risk))
         caps.update(dict.fromkeys(values, cap))
 
-    def name(point: _Point) -> Any:
-        return int(point.action) if labels is None else labels[point.action]
+    def name(action: int) -> Any:
+        return int(action) if labels is None else labels[action]
 
     switches = []
     for stretch in _stretches(points):
         first, last = stretch[0], stretch[-1]
         changes = [(a, b) for a, b in itertools.pairwise(stretch) if a.action != b.action]
         settled = bool(first.settled and last.settled and first.action != last.action)
+        if not changes and (doubt := _doubt(stretch, width)):
+            point, rival = doubt
+            switches.append(
+                Switch(point.value, first.value, last.value, name(point.action), name(rival), False)
+            )
         for before, after in [(first, last)] if settled else changes:
             # A risk of 0 never settles, so these share all their draws and their curve is smooth.
             inside = np.linspace(before.value, after.value, _LANES).tolist()
             curve = look(inside, min(4 * max(before.samples, after.samples), max_samples), 0.0)
             value = _crossing(curve, before.action, after.action)
-            switches.append(
-                Switch(value, first.value, last.value, name(before), name(after), settled)
-            )
+            names = name(before.action), name(after.action)
+            switches.append(Switch(value, first.value, last.value, *names, settled))
     return switches
 
 
@@ -152,13 +159,34 @@ def _next_values(points: dict[float, _Point], width: float) -> list[float]:
     for stretch in _stretches(points):
         first, last = stretch[0], stretch[-1]
         brackets = first.settled and last.settled and first.action != last.action
-        if brackets and last.value - first.value <= width:
+        span = last.value - first.value
+        if brackets and span <= width * (_FINEST if _is_undercut(first, last) else 1):
             continue
         if len({point.action for point in stretch}) > 1 and len(stretch) < _LANES:
             fresh = _LANES - len(stretch) + 2
             values += np.linspace(first.value, last.value, fresh + 2)[1:-1].tolist()
         values += [point.value for point in stretch if not point.settled]
     return sorted(set(values) - {value for value, point in points.items() if point.settled})
+
+
+def _is_undercut(first: _Point, last: _Point) -> bool:
+    """Whether, on straight lines, a third action is best where these two points' actions cross."""
+    leads = [
+        abs(float(p.losses[first.action]) - float(p.losses[last.action])) for p in (first, last)
+    ]
+    losses = leads[1] * first.losses.astype(float) + leads[0] * last.losses.astype(float)
+    return bool(losses.min() < losses[[first.action, last.action]].min())
+
+
+def _doubt(stretch: list[_Point], width: float) -> tuple[_Point, int] | None:
+    """The closest call and the rival there, if so much is undecided that a switch could hide."""
+    open_points = [point for point in stretch if not point.settled]
+    if not open_points or open_points[-1].value - open_points[0].value < width / 2:
+        return None
+    gaps = np.array([point.losses - point.losses[point.action] for point in open_points])
+    gaps[:, stretch[0].action] = np.inf
+    place, rival = np.unravel_index(gaps.argmin(), gaps.shape)
+    return open_points[place], int(rival)
 
 
 def _crossing(curve: list[_Point], before: int, after: int) -> float:

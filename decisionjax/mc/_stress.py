@@ -1,0 +1,281 @@
+"""Running a traced draw with one of its random choices pushed to where draws seldom go.
+
+A rare event comes from noise far in a tail, or from a comparison or look-up that seldom goes the
+other way. `find_levers` lists those places in a program, and `evaluate` pulls some of them.
+"""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
+from jax.scipy.special import gammaln, ndtri
+from jaxtyping import Array
+
+# An equation's position in a program, after those of the equations that enclose it.
+Path = tuple[int, ...]
+
+_CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
+_TESTS = {"lt", "le", "gt", "ge", "eq", "ne", "reduce_and", "reduce_or"}
+# A rejection sampler seldom needs more rounds, so only these have their noise moved.
+_ROUNDS = 2
+
+
+class Origin(enum.IntEnum):
+    """How a value depends on the draw."""
+
+    FIXED = 0
+    HASHED = 1  # The draw's index, or a key made from it.
+    DRAWN = 2
+
+
+class Lever(NamedTuple):
+    """A place with `count` entries: noise if `options` is 0, and else a choice among as many."""
+
+    number: int
+    count: int
+    options: int
+
+
+class Pull(NamedTuple):
+    """What one probe changes.
+
+    Attributes:
+        levers: The numbers of the levers pulled; -1 for none.
+        entries: The entry of each that is changed.
+        option: Picks a choice's value, or the end to which noise is moved.
+        tail: The probability beyond the noise's new value.
+        odds: For every lever, a factor on the odds of all its noise.
+    """
+
+    levers: Array
+    entries: Array
+    option: Array
+    tail: Array
+    odds: Array
+
+
+def _open(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def _bodies(equation: Any) -> list[Any]:
+    """The programs inside an equation that a probe enters."""
+    name, params = equation.primitive.name, equation.params
+    if name == "cond":
+        return list(params["branches"])
+    if name == "while":
+        return [params["body_jaxpr"]]
+    return [params.get("jaxpr") or params["call_jaxpr"]] if name in {"scan", *_CALLS} else []
+
+
+def _layout(equation: Any) -> tuple[int, int, int]:
+    """The inputs that the body does not take, then its constants, and a loop's carries."""
+    name, params = equation.primitive.name, equation.params
+    if name == "while":
+        return params["cond_nconsts"], params["body_nconsts"], len(equation.outvars)
+    if name != "scan":
+        return int(name == "cond"), 0, 0
+    body, _ = _open(params["jaxpr"])
+    whole_in, whole_out = (
+        sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner))
+        for outer, inner in ((equation.invars, body.invars), (equation.outvars, body.outvars))
+    )
+    return 0, whole_in - whole_out, whole_out
+
+
+def _loops(jaxpr: Jaxpr) -> bool:
+    return any(
+        equation.primitive.name == "while" or any(map(_loops, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+def _is_noise(equation: Any, origin: Origin) -> bool:
+    if equation.primitive.name == "convert_element_type":  # `_noise` does its own hashing.
+        is_real = jnp.issubdtype(equation.params["new_dtype"], jnp.floating)
+        return origin == Origin.HASHED and is_real and equation.invars[0].aval.dtype == jnp.uint32
+    return origin != Origin.FIXED and equation.primitive.name in ("random_bits", "random_gamma")
+
+
+def _options(equation: Any, origins: list[Origin]) -> int:
+    """How many ways a choice that depends on the draw can go; 0 for any other equation."""
+    name = equation.primitive.name
+    if Origin.DRAWN not in origins:
+        return 0
+    operand = equation.invars[0].aval
+    if name in _TESTS:  # Equality of reals only guards against NaN, infinity and zero.
+        return 0 if name in ("eq", "ne") and jnp.issubdtype(operand.dtype, jnp.floating) else 1
+    if name in ("argmax", "argmin"):
+        return operand.shape[equation.params["axes"][0]]
+    if name in ("dynamic_slice", "gather") and origins[0] == Origin.FIXED:
+        return max(operand.shape)
+    return 0
+
+
+def find_levers(
+    jaxpr: Jaxpr, origins: Sequence[Origin], wanted: Sequence[bool]
+) -> tuple[dict[Path, Lever], list[Origin]]:
+    """The noise in a program, the choices that `wanted` outputs need, and each output's origin."""
+    levers: dict[Path, Lever] = {}
+
+    def walk(jaxpr: Jaxpr, inputs: Any, wanted: Any, path: Path, repeats: int) -> list[Origin]:
+        live = {id(var) for var, flag in zip(jaxpr.outvars, wanted) if flag}
+        for equation in reversed(jaxpr.eqns):
+            if any(id(var) in live for var in equation.outvars):
+                live.update(map(id, equation.invars))
+        known = dict(zip(map(id, jaxpr.invars), inputs))
+        for place, equation in enumerate(jaxpr.eqns):
+            given = [known.get(id(var), Origin.FIXED) for var in equation.invars]
+            needed = [id(var) in live for var in equation.outvars]
+            found = visit(equation, given, needed, (*path, place), repeats)
+            known.update(zip(map(id, equation.outvars), found))
+        return [known.get(id(var), Origin.FIXED) for var in jaxpr.outvars]
+
+    def visit(equation: Any, given: Any, needed: Any, path: Path, repeats: int) -> list[Origin]:
+        name, origin = equation.primitive.name, max(given, default=Origin.FIXED)
+        if origin == Origin.FIXED or not _bodies(equation):
+            is_noise, options = _is_noise(equation, origin), any(needed) * _options(equation, given)
+            if (is_noise or options) and (size := repeats * equation.outvars[0].aval.size):
+                number = levers[path].number if path in levers else len(levers)
+                levers[path] = Lever(number, size, options)
+            return [Origin.DRAWN if is_noise else origin] * len(needed)
+        skipped, first, carries = _layout(equation)
+        repeats *= _ROUNDS if name == "while" else equation.params.get("length", 1)
+        found = [max(given[:skipped], default=Origin.FIXED)] * len(needed)
+        for branch, (body, _) in enumerate(map(_open, _bodies(equation))):
+            # These choose among algorithms, and the one not chosen may compute anything.
+            is_sampler = name in _CALLS and Origin.HASHED in given and _loops(body)
+            forced = any(needed) and not (is_sampler or name.startswith(("while", "custom")))
+            kept = [forced and (flag or place < carries) for place, flag in enumerate(needed)]
+            inputs, before = given[skipped:], None
+            while inputs != before:
+                outputs, before = walk(body, inputs, kept, (*path, branch), repeats), list(inputs)
+                for place in range(carries):
+                    inputs[first + place] = max(inputs[first + place], outputs[place])
+            found = list(map(max, found, outputs))
+        return [origin if name == "while" and x == Origin.FIXED else x for x in found]
+
+    return levers, walk(jaxpr, origins, wanted, (), 1)
+
+
+def evaluate(
+    closed: Any, inputs: Sequence[Any], levers: dict[Path, Lever], pull: Pull
+) -> list[Any]:
+    """The program's outputs, with the changes that `pull` names."""
+    entered = {path[:depth] for path in levers for depth in range(len(path))}
+
+    def walk(closed: Any, inputs: Any, path: Path, step: Any) -> list[Any]:
+        """`step` counts the passes through the enclosing loops, and is negative past `_ROUNDS`."""
+        jaxpr, constants = _open(closed)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs]))
+
+        def read(var: Any) -> Any:
+            return var.val if isinstance(var, Literal) else values[var]
+
+        for place, equation in enumerate(jaxpr.eqns):
+            here, given = (*path, place), list(map(read, equation.invars))
+            if here in levers:
+                found = [_pulled(equation, given, levers[here], pull, step)]
+            else:
+                found = enter(equation, given, here, step) if here in entered else None
+            values.update(zip(equation.outvars, found or _bind(equation, given)))
+        return list(map(read, jaxpr.outvars))
+
+    def enter(equation: Any, given: list[Any], path: Path, step: Any) -> list[Any]:
+        name, params, bodies = equation.primitive.name, equation.params, _bodies(equation)
+        skipped, first, carries = _layout(equation)
+        constants, rest = given[skipped : skipped + first], given[skipped + first :]
+
+        def body(inputs: Any, step: Any, branch: int = 0) -> list[Any]:
+            return walk(bodies[branch], [*constants, *inputs], (*path, branch), step)
+
+        if name == "cond":
+            branches = [lambda b=branch: body(rest, step, b) for branch in range(len(bodies))]
+            return jax.lax.switch(given[0], branches)
+        if name == "scan":
+
+            def advance(carry: list[Any], scanned: Any) -> tuple[list[Any], list[Any]]:
+                found = body([*carry, *scanned[1]], step * params["length"] + scanned[0])
+                return found[:carries], found[carries:]
+
+            scanned = jnp.arange(params["length"]), rest[carries:]
+            carry, stacked = jax.lax.scan(advance, rest[:carries], scanned, None, params["reverse"])
+            return [*carry, *stacked]
+        if name == "while":
+            return jax.lax.while_loop(
+                lambda s: walk(params["cond_jaxpr"], [*given[:skipped], *s[1]], (*path, -1), 0)[0],
+                lambda s: (
+                    s[0] + 1,
+                    body(s[1], jnp.where(s[0] < _ROUNDS, step * _ROUNDS + s[0], -1)),
+                ),
+                (0, rest),
+            )[1]
+        return body(rest, step)
+
+    return walk(closed, inputs, (), 0)
+
+
+def _bind(equation: Any, inputs: Sequence[Any]) -> list[Any]:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        found = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return found if primitive.multiple_results else [found]
+
+
+def _pulled(equation: Any, inputs: list[Any], lever: Lever, pull: Pull, step: Any) -> Array:
+    name, shape = equation.primitive.name, equation.outvars[0].aval.shape
+    entries = step * math.prod(shape) + jnp.arange(math.prod(shape)).reshape(*shape, 1)
+    is_pulled = (pull.levers == lever.number).reshape((1,) * len(shape) + (-1,))
+    hit = jnp.any(is_pulled & (pull.entries.reshape(is_pulled.shape) == entries), axis=-1)
+    if name == "convert_element_type":
+        return _bind(equation, [_moved(inputs[0], hit, pull, lever)])[0]
+    (value,) = _bind(equation, inputs)
+    if name == "random_bits":
+        return _moved(value, hit, pull, lever)
+    if name == "random_gamma":
+        other = _log_gamma_quantile(inputs[1], pull.tail, pull.option % 2 == 1)
+        other = other if equation.params["log_space"] else jnp.exp(other)
+    elif name in _TESTS:
+        other = ~value
+    elif name in ("argmax", "argmin"):
+        other = (value + pull.option) % lever.options
+    else:
+        indices = [
+            index if isinstance(var, Literal) else (index + pull.option.astype(index.dtype)) % size
+            for var, index, size in zip(equation.invars[1:], inputs[1:], _extents(equation))
+        ]
+        (other,) = _bind(equation, [inputs[0], *indices])
+    return jnp.where(hit, other.astype(value.dtype), value)
+
+
+def _extents(equation: Any) -> list[Any]:
+    """For each index operand of a look-up, the number of places at which a slice can start."""
+    operand, first, *_ = (var.aval for var in equation.invars)
+    room = [max(n - size + 1, 1) for n, size in zip(operand.shape, equation.params["slice_sizes"])]
+    if equation.primitive.name == "dynamic_slice":
+        return room
+    axes = equation.params["dimension_numbers"].start_index_map
+    return [jnp.broadcast_to(jnp.array([room[axis] for axis in axes], first.dtype), first.shape)]
+
+
+def _moved(bits: Array, hit: Array, pull: Pull, lever: Lever) -> Array:
+    """Random bits, read as a fraction, with their odds scaled or put in a tail."""
+    span, odds = 2.0 ** jnp.iinfo(bits.dtype).bits, pull.odds[lever.number]
+    level = bits.astype(odds.dtype) / span
+    below, above = level * odds, 1 - level
+    tail = jnp.where(hit, pull.tail, jnp.minimum(below, above) / (below + above))
+    moved = (tail * span).astype(bits.dtype)
+    moved = jnp.where(jnp.where(hit, pull.option % 2 == 1, above < below), ~moved, moved)
+    return jnp.where(hit | (odds != 1), moved, bits)
+
+
+def _log_gamma_quantile(shape: Array, tail: Array, upper: Array) -> Array:
+    """Roughly: Wilson and Hilferty's cube, or the leading term of the distribution near zero."""
+    score = jnp.where(upper, -1, 1) * ndtri(tail)
+    root = jnp.maximum(1 - 1 / (9 * shape) + score / (3 * jnp.sqrt(shape)), 0)
+    near_zero = (jnp.log(jnp.where(upper, 1 - tail, tail)) + gammaln(shape + 1)) / shape
+    return jnp.maximum(jnp.log(shape * root**3), near_zero)
