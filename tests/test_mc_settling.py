@@ -266,6 +266,39 @@ def test_ordinary_decisions_settle_soon(model, loss, actions, right):
     assert wrongly_settled(drawn, right) == wrongly_settled(stored, right) == 0
 
 
+@needs_genjax
+@pytest.mark.slow
+def test_ordinary_conditioned_models_settle():
+    from genjax import beta, binomial, flip, gen, half_normal, normal
+
+    @gen
+    def bento():
+        is_fresh = flip(0.88) @ "fresh"
+        flip(jnp.where(is_fresh, 0.2, 0.8)) @ "seen"
+        return is_fresh
+
+    @gen
+    def rate():
+        chance = beta(2.0, 2.0) @ "chance"
+        binomial(20.0, probs=chance) @ "seen"
+        return chance
+
+    @gen
+    def location():
+        mean, scale = normal(0.0, 2.0) @ "mean", half_normal(2.0) @ "scale"
+        normal(mean * jnp.ones(4), scale) @ "seen"
+        return mean
+
+    for model, loss, seen in (
+        (bento, lambda x, a: jnp.where(a, jnp.where(x, 3, 1), jnp.where(x, 0, 10)), True),
+        (rate, squared, 15.0),
+        (location, squared, np.array([0.5, 1.5, 0.2, 2.0])),
+    ):
+        found = mc.decide(model, loss, key=KEY, observed={"seen": seen}, actions=[0, 1])
+        assert (found.action, found.settled) == (1, True)
+        assert found.samples <= 2**15
+
+
 def test_a_spread_of_zero_settles_only_if_it_is_exact():
     assert mc.decide(lambda key: 2.0, squared, key=KEY, actions=[0.0, 1.0]).settled
     assert not mc.from_draws(np.full(4000, 2.0), squared, actions=[0.0, 1.0]).settled

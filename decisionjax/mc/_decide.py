@@ -18,6 +18,8 @@ from decisionjax.mc._estimate import Estimate
 from decisionjax.mc._interrupt import interruptibly
 from decisionjax.mc._losses import read_loss
 from decisionjax.mc._sources import ModelSource, Source, model_source
+from decisionjax.mc._tracing import is_transformed
+from decisionjax.mc._widths import in_enough_bits
 
 CONFIDENCE = 0.999
 MAX_SAMPLES = 2**20
@@ -25,6 +27,7 @@ MAX_SAMPLES = 2**20
 _LONG_RUN = 2**25
 
 
+@in_enough_bits
 def decide(
     model: Any,
     loss: Any,
@@ -60,6 +63,7 @@ def decide(
     return run(source, read, labels, make_plan(samples, confidence, max_samples, devices))
 
 
+@in_enough_bits
 def sweep(
     model: Any,
     loss: Any,
@@ -140,9 +144,8 @@ def _read_values(values: Any) -> Any:
 def run(source: Source, loss: Loss, labels: Labels, plan: Plan) -> Estimate:
     """The labelled estimate. A fault raises, unless it is traced and so has left NaN."""
     work = int(plan.samples or plan.cap) * (plan.lanes or 1) * max(source.width, loss.width)
-    # Under a caller's `jit`, even a sum of constants is traced.
-    if work > _LONG_RUN and not is_traced(source, loss, jax.lax.add(0, 0)):
-        found, faults = interruptibly(estimate, lambda t: (source, loss, replace(plan, ticket=t)))
+    if work > _LONG_RUN and not is_transformed():
+        found, faults = interruptibly(lambda t: estimate(source, loss, replace(plan, ticket=t)))
     else:
         found, faults = estimate(source, loss, plan)
     if not is_traced(faults):

@@ -18,6 +18,7 @@ from decisionjax.mc._held import first_order, held
 from decisionjax.mc._interval import RealLoss
 from decisionjax.mc._search import search
 from decisionjax.mc._sources import Source
+from decisionjax.mc._staging import compiled
 from decisionjax.mc._table import Table
 from decisionjax.mc._tally import Summary, Tally, margins
 from decisionjax.mc._unseen import unseen
@@ -35,7 +36,7 @@ class Fault(enum.IntEnum):
     EMPTY_INTERVAL = 5
 
 
-@jax.jit
+@compiled
 def estimate(source: Source, loss: Loss, plan: Plan) -> Result:
     """The estimate and its `Fault`, with a leading axis for a sweep."""
     if plan.lanes is None:

@@ -38,15 +38,13 @@ def loop(count: Any, body: Callable[[Array, T], T], state: T, ticket: Array | No
     return jax.lax.while_loop(lambda carry: carry[0] < count, step, (jnp.int32(0), state))[1]
 
 
-def interruptibly(jitted: Any, arguments: Callable[[Any], tuple]) -> Any:
-    """`jitted(*arguments(ticket))` on another thread, which leaves this one to hear Ctrl-C."""
-    ticket, x64 = next(_tickets), jax.config.jax_enable_x64
-    inputs = arguments(np.int32(ticket))
-    compiled = jitted.lower(*inputs).compile()  # Here, under this thread's JAX settings.
+def interruptibly(run: Callable[[Any], T]) -> T:
+    """`run(ticket)` on another thread, which leaves this one to hear Ctrl-C."""
+    ticket, x64, device = next(_tickets), jax.config.jax_enable_x64, jax.config.jax_default_device
 
-    def work() -> Any:
-        with jax.enable_x64(x64):
-            return jax.block_until_ready(compiled(*inputs))
+    def work() -> T:
+        with jax.enable_x64(x64), jax.default_device(device):  # Each thread has its own settings.
+            return jax.block_until_ready(run(np.int32(ticket)))
 
     with ThreadPoolExecutor(1) as pool:
         try:

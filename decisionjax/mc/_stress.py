@@ -15,6 +15,8 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jax.scipy.special import gammaln, ndtri
 from jaxtyping import Array
 
+from decisionjax.mc._tracing import bind, constants_of, opened
+
 # An equation's position in a program, after those of the equations that enclose it.
 Path = tuple[int, ...]
 
@@ -33,11 +35,12 @@ class Origin(enum.IntEnum):
 
 
 class Lever(NamedTuple):
-    """A place with `count` entries: noise if `options` is 0, and else a choice among as many."""
+    """A place with `size` entries: noise if `options` is 0, and else a choice among as many."""
 
     number: int
-    count: int
+    size: int
     options: int
+    origins: list[Origin]  # Those of its operands.
 
 
 class Pull(NamedTuple):
@@ -58,10 +61,6 @@ class Pull(NamedTuple):
     odds: Array
 
 
-def _open(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
-
-
 def _bodies(equation: Any) -> list[Any]:
     """The programs inside an equation that a probe enters."""
     name, params = equation.primitive.name, equation.params
@@ -79,7 +78,7 @@ def _layout(equation: Any) -> tuple[int, int, int]:
         return params["cond_nconsts"], params["body_nconsts"], len(equation.outvars)
     if name != "scan":
         return int(name == "cond"), 0, 0
-    body, _ = _open(params["jaxpr"])
+    body: Any = opened(params["jaxpr"])
     whole_in, whole_out = (
         sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner))
         for outer, inner in ((equation.invars, body.invars), (equation.outvars, body.outvars))
@@ -141,12 +140,12 @@ def find_levers(
             is_noise, options = _is_noise(equation, origin), any(needed) * _options(equation, given)
             if (is_noise or options) and (size := repeats * equation.outvars[0].aval.size):
                 number = levers[path].number if path in levers else len(levers)
-                levers[path] = Lever(number, size, options)
+                levers[path] = Lever(number, size, options, given)
             return [Origin.DRAWN if is_noise else origin] * len(needed)
         skipped, first, carries = _layout(equation)
         repeats *= _ROUNDS if name == "while" else equation.params.get("length", 1)
         found = [max(given[:skipped], default=Origin.FIXED)] * len(needed)
-        for branch, (body, _) in enumerate(map(_open, _bodies(equation))):
+        for branch, body in enumerate(map(opened, _bodies(equation))):
             # These choose among algorithms, and the one not chosen may compute anything.
             is_sampler = name in _CALLS and Origin.HASHED in given and _loops(body)
             forced = any(needed) and not (is_sampler or name.startswith(("while", "custom")))
@@ -170,8 +169,8 @@ def evaluate(
 
     def walk(closed: Any, inputs: Any, path: Path, step: Any) -> list[Any]:
         """`step` counts the passes through the enclosing loops, and is negative past `_ROUNDS`."""
-        jaxpr, constants = _open(closed)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs]))
+        jaxpr = opened(closed)
+        values = dict([*constants_of(closed), *zip(jaxpr.invars, inputs)])
 
         def read(var: Any) -> Any:
             return var.val if isinstance(var, Literal) else values[var]
@@ -180,9 +179,11 @@ def evaluate(
             here, given = (*path, place), list(map(read, equation.invars))
             if here in levers:
                 found = [_pulled(equation, given, levers[here], pull, step)]
+            elif here in entered:
+                found = enter(equation, given, here, step)
             else:
-                found = enter(equation, given, here, step) if here in entered else None
-            values.update(zip(equation.outvars, found or _bind(equation, given)))
+                found = bind(equation, given)
+            values.update(zip(equation.outvars, found))
         return list(map(read, jaxpr.outvars))
 
     def enter(equation: Any, given: list[Any], path: Path, step: Any) -> list[Any]:
@@ -219,21 +220,14 @@ def evaluate(
     return walk(closed, inputs, (), 0)
 
 
-def _bind(equation: Any, inputs: Sequence[Any]) -> list[Any]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        found = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return found if primitive.multiple_results else [found]
-
-
 def _pulled(equation: Any, inputs: list[Any], lever: Lever, pull: Pull, step: Any) -> Array:
     name, shape = equation.primitive.name, equation.outvars[0].aval.shape
     entries = step * math.prod(shape) + jnp.arange(math.prod(shape)).reshape(*shape, 1)
     is_pulled = (pull.levers == lever.number).reshape((1,) * len(shape) + (-1,))
     hit = jnp.any(is_pulled & (pull.entries.reshape(is_pulled.shape) == entries), axis=-1)
     if name == "convert_element_type":
-        return _bind(equation, [_moved(inputs[0], hit, pull, lever)])[0]
-    (value,) = _bind(equation, inputs)
+        return bind(equation, [_moved(inputs[0], hit, pull, lever)])[0]
+    (value,) = bind(equation, inputs)
     if name == "random_bits":
         return _moved(value, hit, pull, lever)
     if name == "random_gamma":
@@ -245,10 +239,10 @@ def _pulled(equation: Any, inputs: list[Any], lever: Lever, pull: Pull, step: An
         other = (value + pull.option) % lever.options
     else:
         indices = [
-            index if isinstance(var, Literal) else (index + pull.option.astype(index.dtype)) % size
-            for var, index, size in zip(equation.invars[1:], inputs[1:], _extents(equation))
+            (index + pull.option.astype(index.dtype)) % size if origin else index
+            for origin, index, size in zip(lever.origins[1:], inputs[1:], _extents(equation))
         ]
-        (other,) = _bind(equation, [inputs[0], *indices])
+        (other,) = bind(equation, [inputs[0], *indices])
     return jnp.where(hit, other.astype(value.dtype), value)
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from decisionjax._pytree import replace
 from decisionjax.mc._decide import CONFIDENCE, count, make_plan, prepare, run
 from decisionjax.mc._interval import Interval
+from decisionjax.mc._widths import in_enough_bits, intact
 
 # Every sweep has this many values, so that one compilation serves the whole search.
 _LANES = 16
@@ -51,6 +52,7 @@ class _Point(NamedTuple):
     losses: np.ndarray
 
 
+@in_enough_bits
 def threshold(
     model: Any,
     loss: Any,
@@ -88,6 +90,7 @@ def threshold(
         raise ValueError(
             f"resolution is {resolution} and tol is {tol}. Give at least 2, and a share in (0, 1]."
         )
+    intact(np.linspace(*bounds, resolution), "bounds")
     plan = replace(make_plan(None, confidence, max_samples, devices), lanes=_LANES)
     source, read, labels = prepare(
         model, loss, key, args, observed, states, actions, np.zeros(_LANES)

@@ -35,9 +35,9 @@ def _design(levers: list[Lever], spare: int) -> tuple[Pull, np.ndarray]:
     noise = [lever for lever in levers if not lever.options]
     choices = [lever for lever in levers if lever.options]
     # Sums are extreme when all their terms lean one way, though no term need be.
-    groups = [[lever] for lever in noise if lever.count > 1] + [noise] * (len(noise) > 1)
-    sizes = [int(np.clip(32 * x.count, 128, 512)) for x in noise] + [64] * len(groups)
-    sizes += [int(np.clip(4 * x.count * x.options, 64, 512)) for x in choices]
+    groups = [[lever] for lever in noise if lever.size > 1] + [noise] * (len(noise) > 1)
+    sizes = [int(np.clip(32 * x.size, 128, 512)) for x in noise] + [64] * len(groups)
+    sizes += [int(np.clip(4 * x.size * x.options, 64, 512)) for x in choices]
     shrink = max(sum(sizes) / _MOST_PROBES, 1)
     sizes = [2 * math.ceil(size / shrink / 2) for size in sizes]
     total = spare + sum(sizes)
@@ -45,10 +45,11 @@ def _design(levers: list[Lever], spare: int) -> tuple[Pull, np.ndarray]:
     option, tails, masses = np.zeros(total, np.int32), np.full(total, 0.5), np.zeros(total)
     odds = np.ones((total, len(levers)))
     start = spare
-    for target, size in zip([*noise, *groups, *choices], sizes):
+    targets: list[Lever | list[Lever]] = [*noise, *groups, *choices]
+    for target, size in zip(targets, sizes):
         rows, turn, start = slice(start, start + size), np.arange(size), start + size
         if isinstance(target, Lever):
-            numbers[rows, 0], entries[rows, 0] = target.number, _spread(target.count, size, rng)
+            numbers[rows, 0], entries[rows, 0] = target.number, _spread(target.size, size, rng)
         if isinstance(target, Lever) and target.options:
             option[rows] = np.resize(
                 rng.choice(target.options, min(target.options, size), replace=False), size
@@ -56,16 +57,16 @@ def _design(levers: list[Lever], spare: int) -> tuple[Pull, np.ndarray]:
             for row in range(start - size // 2, start):
                 for slot in range(1, 2 + row % (_TOGETHER - 1)):
                     other = choices[rng.integers(len(choices))]
-                    numbers[row, slot], entries[row, slot] = other.number, rng.integers(other.count)
+                    numbers[row, slot], entries[row, slot] = other.number, rng.integers(other.size)
             continue
         edges = np.geomspace(*_TAILS, size // 2 + 1)
         option[rows], tails[rows] = turn % 2, np.sqrt(edges[1:] * edges[:-1]).repeat(2)
         masses[rows] = -np.diff(edges).repeat(2)
         if isinstance(target, Lever):
-            masses[rows] *= target.count
+            masses[rows] *= target.size
         else:
             # Scaling the odds of n uniform numbers by exp(s) has relative entropy n s^2 / 6.
-            lean = np.sqrt(-6 * np.log(tails[rows]) / sum(lever.count for lever in target))
+            lean = np.sqrt(-6 * np.log(tails[rows]) / sum(lever.size for lever in target))
             odds[rows, [lever.number for lever in target]] = np.exp(lean * (-1) ** turn)[:, None]
     return Pull(numbers, entries, option, tails, odds), masses  # type: ignore[arg-type]
 
@@ -161,7 +162,7 @@ def unseen(
         varies = counts & (abs(losses - summary.losses) > rounding)
         return jnp.where(counts & (excess > 0), excess, 0), varies
 
-    def add(found: tuple[Array, ...], block: Any) -> tuple[tuple[Array, ...], None]:
+    def add(found: Any, block: Any) -> tuple[Any, None]:
         numbers, pulls, masses = block
         excess, varies = jax.vmap(score)(numbers, pulls)
         masses, (tails, forced, varied) = masses[:, None], found
