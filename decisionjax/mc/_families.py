@@ -1,4 +1,4 @@
-"""What GenJAX's distributions do not declare: their supports and valid parameters.
+"""What GenJAX's distributions do not declare: their supports, valid parameters and densities.
 
 Every function takes the TensorFlow Probability distribution behind a site.
 """
@@ -9,9 +9,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from decisionjax.mc import _noise
+from decisionjax.mc import _counts
+from decisionjax.mc._gradients import boundary, vouched
 
 
 def _whole(x: Array, most: Any = jnp.inf) -> Array:
@@ -49,19 +51,20 @@ _SUPPORT: dict[str, Callable[[Any, Array], Array]] = {
     "Beta": lambda d, x: (x >= 0) & (x <= 1),
     "Dirichlet": lambda d, x: (x >= 0) & _sums_to_one(x),
 }
-_VALID: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("scale", "scale_diag", "rate", "total_count"), lambda value: value >= 0),
-    **dict.fromkeys(
-        ("concentration", "concentration0", "concentration1", "df"), lambda value: value > 0
-    ),
-    "probs": lambda value: (value >= 0) & (value <= 1),
-    "power": lambda value: value > 1,
-}
+_LARGER_THAN_ZERO = ("concentration", "mixing_concentration", "df", "power", "temperature")
 _VALID_TOGETHER: dict[str, Callable[[Any], Any]] = {
-    "Uniform": lambda d: d.low <= d.high,
+    **dict.fromkeys(("Uniform", "Bates"), lambda d: d.low <= d.high),
+    **dict.fromkeys(("TruncatedNormal", "TruncatedCauchy"), lambda d: d.low < d.high),
+    **dict.fromkeys(("Triangular", "PERT"), lambda d: (d.low <= d.peak) & (d.peak <= d.high)),
+    **dict.fromkeys(
+        ("Binomial", "BetaBinomial", "DirichletMultinomial"), lambda d: _whole(d.total_count)
+    ),
     "Categorical": lambda d: jnp.isfinite(d.probs_parameter()),
-    "Binomial": lambda d: _whole(d.total_count),
     "Multinomial": lambda d: _whole(d.total_count)[..., None] & _sums_to_one(d.probs_parameter()),
+    "Geometric": lambda d: d.logits_parameter() > -jnp.inf,
+    "NegativeBinomial": lambda d: d.logits_parameter() < jnp.inf,
+    "Zipf": lambda d: d.power > 1,
+    "WishartTriL": lambda d: d.df > d.event_shape[-1] - 1,
     "MultivariateNormalFullCovariance": lambda d: jnp.isfinite(d.stddev()),
 }
 
@@ -78,15 +81,42 @@ def shape(d: Any) -> tuple[int, ...]:
     return (*d.batch_shape, *d.event_shape)
 
 
+def parts(d: Any) -> list[Any]:
+    """The distributions that `d` is built from."""
+    given = [x if isinstance(x, (list, tuple)) else [x] for x in d.parameters.values()]
+    return [part for group in given for part in group if hasattr(part, "log_prob")]
+
+
+@functools.cache
+def _range(kind: Any, name: str) -> Callable[[Array], Array]:
+    """The test of a parameter, from the bijector whose image its family says it lies in."""
+    try:
+        with jax.ensure_compile_time_eval():
+            bijector = kind.parameter_properties()[name].default_constraining_bijector_fn()
+    except (KeyError, NotImplementedError):  # The family does not say.
+        bijector = None
+    match family(bijector):
+        # A direction may have no concentration, and a scale or a rate of 0 gives a sure value.
+        case "Softplus" if name.startswith(_LARGER_THAN_ZERO) and "VonMises" not in kind.__name__:
+            return lambda x: (x > 0) & (x >= round(bijector.low.item()))
+        case "Softplus":
+            return lambda x: x >= 0
+        case "Sigmoid" | "SoftmaxCentered":
+            return lambda x: (x >= 0) & (x <= 1)
+        case "Ascending":
+            return lambda x: jnp.diff(x) >= 0
+    return lambda x: x == x
+
+
 def valid(d: Any) -> Array:
     """Whether the parameters define a distribution."""
-    d = _unwrapped(d)
     checks = [
-        _VALID.get(name, lambda value: value == value)(value)
+        _range(d.__class__, name)(jnp.asarray(value, float))
         for name, value in d.parameters.items()
-        if isinstance(value, jax.Array)
+        if isinstance(value, (jax.Array, np.ndarray, np.number, float, int))
+        and not isinstance(value, bool)
     ]
-    checks.append(_VALID_TOGETHER.get(family(d), lambda d: True)(d))
+    checks += [_VALID_TOGETHER.get(family(d), lambda d: True)(d), *map(valid, parts(d))]
     return functools.reduce(jnp.logical_and, map(jnp.all, checks))
 
 
@@ -109,34 +139,56 @@ def has_score(d: Any) -> bool:
     return family(_unwrapped(d)) in _SUPPORT or "NOT_" in repr(d.reparameterization_type)
 
 
-def log_density(d: Any, value: Array) -> Array:
-    if family(d) == "Bernoulli" and d.probs is not None:
-        # The library's form has a NaN gradient at 0 and 1, even for the certain outcome.
-        chance = jnp.where(value, d.probs, 1 - d.probs)
-        possible = jax.lax.stop_gradient(chance) > 0
-        return jnp.where(possible, jnp.log(jnp.where(possible, chance, 1)), -jnp.inf).sum()
-    return jnp.sum(d.log_prob(value))
+def independent(d: Any) -> Any:
+    """The distribution of each entry, where `d` only groups them."""
+    return independent(d.distribution) if family(d) == "Independent" else d
 
 
-def draw(d: Any, stream: Array, index: Array) -> Array:
-    """One draw. The commonest families transform noise that a whole sweep then shares."""
-    real = jnp.result_type(float)
+def chances(d: Any) -> tuple[Array, Array]:
+    """A trial's probability and its complement, each as exact as the parameters allow."""
+    if d.probs is None:
+        return jax.nn.sigmoid(d.logits), jax.nn.sigmoid(-d.logits)
+    return jnp.asarray(d.probs), 1 - jnp.asarray(d.probs)
+
+
+def _log_density(d: Any, value: Array) -> Array:
     match family(d):
-        case "Bernoulli":
-            chance = d.probs_parameter()
-            return (_noise.uniform(stream, index, shape(d), real) < chance).astype(d.dtype)
-        case "Categorical":
-            below = jnp.cumsum(d.probs_parameter(), axis=-1)
-            level = _noise.uniform(stream, index, shape(d), real) * below[..., -1]
-            return (below[..., :-1] <= level[..., None]).sum(-1, dtype=d.dtype)
-        case "Normal":
-            return d.loc + d.scale * _noise.normal(stream, index, shape(d), d.dtype)
-        case "LogNormal":
-            return jnp.exp(draw(d.distribution, stream, index))
-        case "HalfNormal":
-            return d.scale * abs(_noise.normal(stream, index, shape(d), d.dtype))
-        case "Uniform":
-            return d.low + (d.high - d.low) * _noise.uniform(stream, index, shape(d), d.dtype)
-        case "Exponential":
-            return -jnp.log(_noise.uniform(stream, index, shape(d), d.dtype)) / d.rate
-    return d.sample(seed=jax.random.fold_in(stream, index))
+        case "Bernoulli" if d.probs is not None:
+            # The library's form has a NaN gradient at 0 and 1, even for the certain outcome.
+            chance = jnp.where(value, *chances(d))
+            possible = jax.lax.stop_gradient(chance) > 0
+            return jnp.where(possible, jnp.log(jnp.where(possible, chance, 1)), -jnp.inf)
+        case "Poisson":
+            return _counts.log_poisson(value, d.rate_parameter())
+        case "Binomial":
+            return _counts.log_binomial(value, d.total_count - value, *chances(d))
+        case "NegativeBinomial":
+            return _counts.log_negative_binomial(value, d.total_count, *chances(d))
+        case "Multinomial":
+            return _counts.log_multinomial(value, d.total_count, d.probs_parameter())
+    return d.log_prob(value)
+
+
+def log_density(d: Any, value: Array) -> Array:
+    def total() -> Array:
+        return jnp.sum(_log_density(independent(d), value))
+
+    # Laplace's density has a kink, which a second derivative must see.
+    return vouched(total) if family(_unwrapped(d)) in _SUPPORT.keys() - {"Laplace"} else total()
+
+
+def boundaries(d: Any, matters: Any = True) -> Array:
+    """Zero, which marks the parameters at whose limit an outcome stops being drawn."""
+    given = [(name, x) for name, x in d.parameters.items() if isinstance(x, jax.Array)]
+    small = [y for name, x in given if name.endswith("probs") for y in (x, 1 - x)]
+    if family(d) in ("Poisson", "Skellam", "NegativeBinomial"):
+        small += [x for name, x in given if name.startswith(("rate", "total_count"))]
+    marks = [boundary(jnp.where(matters, x, 1.0)).sum() for x in small]
+    return sum([*marks, *(boundaries(part, matters) for part in parts(d))], jnp.zeros(()))
+
+
+def log_likelihood(d: Any, value: Array, possible: Array) -> Array:
+    """The log density of an observation, which is -inf unless it is `possible`."""
+    found = log_density(d, value)
+    ruled_out = possible & (jax.lax.stop_gradient(found) == -jnp.inf)
+    return jnp.where(possible, found, -jnp.inf) + boundaries(d, ruled_out)

@@ -8,6 +8,7 @@ stack, the combinators' fields, and the distribution held in a `tfp_distribution
 
 import dataclasses
 import functools
+import importlib.metadata
 import inspect
 import threading
 import warnings
@@ -19,19 +20,19 @@ import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array
 
-from decisionjax.mc import _families
+from decisionjax.mc import _families, _sampling
 from decisionjax.mc._gradients import undifferentiable
 from decisionjax.mc._sites import Address, Site, Sites, spell
+
+if (_version := importlib.metadata.version("genjax")) != "1.0.14":
+    raise ImportError(
+        f"GenJAX {_version} is not supported: decisionjax reads the internals of 1.0.14. "
+        "Run `pip install genjax==1.0.14` on Python 3.12."
+    )
 
 with warnings.catch_warnings():  # Importing GenJAX both warns and edits the warning filters.
     warnings.simplefilter("ignore", DeprecationWarning)
     import genjax
-
-if not hasattr(genjax, "seed"):
-    raise ImportError(
-        f"GenJAX {getattr(genjax, '__version__', '0.10')} is not supported: the 0.10 series has "
-        "another API. Run `pip install genjax==1.0.14` on Python 3.12."
-    )
 
 # GenJAX keeps one handler stack for all threads.
 _handler_lock = threading.RLock()
@@ -207,7 +208,7 @@ class _Call:
         else:
             convert = functools.partial(_as_parameter, built_in=build in _BUILT_IN)
             args = tuple(map(convert, args))
-            kwargs = {name: convert(value) for name, value in kwargs.items()}
+            kwargs = {name: x if name in _SETTINGS else convert(x) for name, x in kwargs.items()}
             d = build(*args, **kwargs)
             frozen_args, frozen_kwargs = jax.tree.map(_freeze, (args, kwargs))
             frozen = build(*frozen_args, **frozen_kwargs)
@@ -216,11 +217,9 @@ class _Call:
         if self.observed is not None:
             value, exact = self._observed_value(d)
             possible = exact & _families.in_support(frozen, value)
-            log_density = jnp.where(possible, _families.log_density(d, value), -jnp.inf)
-            log_density = jnp.where(valid, log_density, 0)
+            log_density = jnp.where(valid, _families.log_likelihood(d, value, possible), 0)
         elif _families.has_score(d):
-            value = jax.lax.stop_gradient(_families.draw(frozen, self.stream, self.index))
-            score = _families.log_density(d, value)
+            value, score = _sampling.draw_with_score(d, frozen, self.stream, self.index)
             if build is None and jnp.issubdtype(value.dtype, jnp.floating):
                 score = undifferentiable(
                     score,
@@ -228,7 +227,7 @@ class _Call:
                     "support is unknown. Build it with genjax.tfp_distribution.",
                 )
         else:
-            value = _families.draw(d, self.stream, self.index)
+            value = _sampling.draw_along_path(d, self.stream, self.index)
         site = Site(
             value, log_density, score, valid, _families.size(frozen), self.observed is not None
         )
@@ -267,12 +266,16 @@ _BUILT_IN = [
     for site in vars(genjax.distributions).values()
     if isinstance(site, genjax.Distribution)
 ]
+# The keywords of those distributions that are not parameters.
+_SETTINGS = {
+    *("name", "dtype", "validate_args", "allow_nan_stats", "sample_maximum_iterations"),
+    *("force_probs_to_zero_outside_support", "require_integer_total_count"),
+}
 
 
 def _as_parameter(value: Any, built_in: bool) -> Any:
     """Numbers as arrays. Every built-in parameter is real, so `normal(0, 1)` can be accepted."""
-    is_setting = value is None or isinstance(value, (type, str))
-    if isinstance(value, float) or (built_in and not is_setting):
+    if isinstance(value, float) or (built_in and value is not None):
         return jnp.asarray(value, float)
     return value
 

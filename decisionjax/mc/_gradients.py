@@ -1,32 +1,40 @@
 """Gradients through draws, and the refusal of those that would be wrong.
 
-Plain differentiation misses a jump whose place depends on both the parameter and the draw. To find
-one, each value in a draw's program is tagged with what it depends on: `_SMOOTH` for a parameter
-being differentiated, one tag for each source of noise, and `_JUMP` once a comparison or a rounding
-has mixed the two.
+A derivative passes only through what is known to be continuous (`_graph`), has no pole in reach
+(`_ranges`), or is checked to be a kink (`_seams`). A second derivative asks the same of the first.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jaxtyping import Array
 
 from decisionjax._arrays import is_traced
-from decisionjax.mc._staging import abstract
+from decisionjax.mc._graph import Graph, Node, ancestors
+from decisionjax.mc._ranges import Ranges, avoids_poles, stays_defined
+from decisionjax.mc._seams import innermost, sides_meet
 
 T = TypeVar("T")
-Tags = frozenset[object]
+Varied = tuple[bool, ...]
 
-_SMOOTH, _JUMP, _NOISE = "smooth", "jump", "noise"
-# Steps with real results. Any operation whose results are all discrete is one too.
-_STEPS = {"floor", "ceil", "round", "sign", "while", "random_poisson", "random_binomial"}
-_ALMOST_CONSTANT = {"eq", "ne", "is_finite"}
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
+_MEND = (
+    "Let it enter through a GenJAX site whose support is fixed, or write a loss that is "
+    "continuous in it, with jnp.maximum or abs. A second derivative needs a smooth one."
+)
+_CAUSES = {
+    "seam": f"moves a jump, where the two sides of a comparison do not meet. {_MEND}",
+    "pole": "moves a point at which the model or the loss may divide by zero, or stop being "
+    "defined. Keep the operand away from that point, as in jnp.maximum(divisor, 1e-3).",
+    "boundary": "moves a probability or a rate that is at its limit, so the outcomes that it "
+    "would bring are never drawn. Differentiate inside the range, or use mc.tabulate.",
+}
+_BOUNDARY_DRAWS = 1024
 
 
 @jax.custom_jvp
@@ -45,36 +53,88 @@ def _score_weight_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Ar
     return weight, weight * tangents[0]
 
 
-def _when_differentiated(values: list[Any], check: Callable[[list[bool]], None]) -> list[Any]:
-    """`values` unchanged. Under `grad`, `check` is told which of them are being varied."""
+def vouched(function: Callable[[], T]) -> T:
+    """`function()`, which the caller knows to be smooth in the arrays that it closes over."""
 
-    @jax.custom_jvp
-    def identity(values: list[Any]) -> list[Any]:
-        return values
+    def continuous() -> T:
+        return function()
 
-    @functools.partial(identity.defjvp, symbolic_zeros=True)
-    def _(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[list[Any], list[Any]]:
-        varied = [not isinstance(tangent, SymbolicZero) for tangent in tangents[0]]
-        if any(varied):
-            check(varied)
-        return primals[0], tangents[0]
-
-    return identity(values)
+    return jax.jit(continuous)()
 
 
-def _watch(tree: T, check: Callable[[set[int]], None]) -> T:
-    """`tree` unchanged. Under `grad`, `check` gets the positions of the leaves being varied."""
+@jax.jit
+def boundary(chance: Array) -> Array:
+    """Zeros, that mark the chance of an outcome. One too small to be drawn must not move."""
+    return jnp.where(False, chance, 0)
+
+
+@jax.custom_jvp
+def _alarm(chance: Array) -> Array:
+    return jnp.where(False, chance, 0)
+
+
+@_alarm.defjvp
+def _alarm_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (chance,), (slope,) = primals, tangents
+    # A chance that only rounding has put at its limit, like a sigmoid's, has no slope to speak of.
+    moves = abs(slope) > 1e5 * chance + 100 * jnp.finfo(chance.dtype).eps
+    return _alarm(chance), jnp.where((chance < 1e-6) & moves, jnp.inf, jnp.zeros_like(chance))
+
+
+def _armed(program: Any) -> Any:
+    """A jaxpr in which each `boundary` that moves has an infinite derivative."""
+
+    def arm(equation: Any) -> Any:
+        if equation.primitive.name not in ("jit", "scan"):
+            return equation
+        body = equation.params["jaxpr"]
+        if equation.params.get("name") == "boundary":
+            body = jax.make_jaxpr(_alarm)(*body.in_avals)
+        return equation.replace(params=equation.params | {"jaxpr": _armed(body)})
+
+    jaxpr = program.jaxpr.replace(eqns=[arm(equation) for equation in program.jaxpr.eqns])
+    return jaxpr if program.jaxpr is program else program.replace(jaxpr=jaxpr)
+
+
+def _spoilt(slopes: list[Any], varied: Varied, sound: Array) -> list[Any]:
+    """NaN unless `sound`. They are joined, since one that only moves a jump leads nowhere."""
+    total = sum(x.real.sum() for x, flag in zip(slopes, varied) if flag)
+    poison = jnp.where(sound, 0, total * jnp.where(sound, 1, np.nan))
+    return [x + poison.astype(x.dtype) if flag else x for x, flag in zip(slopes, varied)]
+
+
+def _watch(tree: T, check: Callable[[T, Varied], tuple[T, Any]]) -> T:
+    """`tree` unchanged. Under `grad`, `check` is told which leaves are being varied.
+
+    It returns the tree to go on with, and whether the derivatives are sound.
+    """
     leaves, structure = jax.tree.flatten(tree)
     watched = [
         place
         for place, leaf in enumerate(leaves)
-        if is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        if is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
     ]
-    passed = _when_differentiated(
-        [leaves[place] for place in watched],
-        lambda varied: check({place for place, flag in zip(watched, varied) if flag}),
-    )
-    for place, leaf in zip(watched, passed):
+    if not watched:
+        return tree
+
+    @jax.custom_jvp
+    def identity(leaves: list[Any]) -> list[Any]:
+        return [leaves[place] for place in watched]
+
+    @functools.partial(identity.defjvp, symbolic_zeros=True)
+    def _(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[list[Any], list[Any]]:
+        (values,), (slopes,) = primals, tangents
+        varied = tuple(
+            place in watched and not isinstance(slope, SymbolicZero)
+            for place, slope in enumerate(slopes)
+        )
+        if any(varied):
+            checked, sound = check(jax.tree.unflatten(structure, values), varied)
+            values = jax.tree.leaves(checked)
+            slopes = _spoilt(slopes, varied, sound) if is_traced(sound) else slopes
+        return [values[place] for place in watched], [slopes[place] for place in watched]
+
+    for place, leaf in zip(watched, identity(list(leaves))):
         leaves[place] = leaf
     return jax.tree.unflatten(structure, leaves)
 
@@ -82,91 +142,103 @@ def _watch(tree: T, check: Callable[[set[int]], None]) -> T:
 def undifferentiable(tree: T, message: str) -> T:
     """`tree` unchanged, but differentiating it raises `ValueError(message)`."""
 
-    def refuse(_: set[int]) -> None:
+    def refuse(tree: T, varied: Varied) -> tuple[T, Any]:
         raise ValueError(message)
 
     return _watch(tree, refuse)
 
 
 def refusing_jumps(tree: T, one_draw: Callable[[T, Array], Any]) -> T:
-    """`tree` unchanged, but differentiating it raises if `one_draw(tree, index)` would jump."""
-    example = jax.tree.map(abstract, tree)
+    """`tree` unchanged, but its derivatives are refused if `one_draw(tree, index)` would jump.
 
-    def check(varied: set[int]) -> None:
-        jaxpr = jax.make_jaxpr(one_draw)(example, jnp.uint32(0)).jaxpr
-        inputs = [frozenset([_SMOOTH] * (i in varied)) for i in range(len(jaxpr.invars) - 1)]
-        if any(_JUMP in tags for tags in _propagate(jaxpr, [*inputs, frozenset([_NOISE])])):
-            raise ValueError(
-                "grad would be wrong: the parameter moves a jump in the model or the loss (a "
-                "comparison, a rounding, or a discrete draw in a plain sampler). Let it enter "
-                "through a GenJAX site whose support is fixed, or write a loss that is "
-                "continuous in it, with jnp.maximum or abs."
-            )
+    What the program's form shows raises. What only its numbers show raises if they are concrete,
+    and makes the derivatives NaN if they are traced.
+    """
+
+    def check(tree: T, varied: Varied) -> tuple[T, Any]:
+        verdicts = _verdicts(jax.lax.stop_gradient(tree), one_draw, varied)
+        sound = True
+        for cause, verdict in verdicts.items():
+            if not (is_traced(verdict) or verdict):
+                raise ValueError(f"grad would be wrong: the parameter {_CAUSES[cause]}")
+            sound &= verdict
+        return refusing_jumps(tree, _Derivative(one_draw, varied)), sound
 
     return _watch(tree, check)
 
 
-def _propagate(jaxpr: Jaxpr, inputs: Sequence[Tags]) -> list[Tags]:
-    tags: dict[Any, Tags] = dict(zip(jaxpr.invars, inputs))
+@dataclasses.dataclass(frozen=True)
+class _Derivative:
+    """The derivative of `function(tree, index)` along an arbitrary direction of some leaves."""
 
-    def read(var: Any) -> Tags:
-        return frozenset() if isinstance(var, Literal) else tags.get(var, frozenset())
+    function: Callable[[Any, Array], Any]
+    varied: Varied
 
-    for equation in jaxpr.eqns:
-        tags.update(zip(equation.outvars, _apply(equation, [read(v) for v in equation.invars])))
-    return [read(var) for var in jaxpr.outvars]
+    def __call__(self, tree: Any, index: Array) -> Any:
+        leaves, structure = jax.tree.flatten(tree)
 
+        def at(moved: list[Array]) -> Any:
+            supply = iter(moved)
+            merged = [next(supply) if flag else x for x, flag in zip(leaves, self.varied)]
+            found = jax.tree.leaves(self.function(jax.tree.unflatten(structure, merged), index))
+            return [x for x in found if jnp.issubdtype(x.dtype, jnp.inexact)]
 
-def _apply(equation: Any, inputs: list[Tags]) -> list[Tags]:
-    name = equation.primitive.name
-    inner = list(jaxprs_in_params(equation.params))
-    if name in _CALLS:
-        return _propagate(inner[0], inputs)
-    if name == "scan":
-        return _scan(equation, inner[0], inputs)
-    if name == "cond":
-        branches = zip(*(_propagate(branch, inputs[1:]) for branch in inner))
-        return [_select(inputs[0], options) for options in branches]
-
-    tags = frozenset().union(*inputs)
-    if name == "select_n":
-        tags = _select(inputs[0], inputs[1:])
-    elif name == "mul" and (_JUMP in inputs[0]) != (_JUMP in inputs[1]):
-        step, factor = inputs if _JUMP in inputs[0] else inputs[::-1]
-        tags = tags if _SMOOTH in step else _select(step, [factor])
-    elif name == "stop_gradient":
-        tags -= {_SMOOTH, _JUMP}
-    elif name in _ALMOST_CONSTANT:
-        tags -= {_SMOOTH}
-    elif name in _STEPS or (_SMOOTH in tags and not any(map(_is_real, equation.outvars))):
-        tags = (tags | {_JUMP} if {_SMOOTH, _NOISE} <= tags else tags) - {_SMOOTH}
-    elif name in ("random_bits", "random_unwrap", "random_gamma") and _NOISE in tags:
-        tags |= {object()}
-    return [tags] * len(equation.outvars)
+        moved = [x for x, flag in zip(leaves, self.varied) if flag]
+        random = np.random.default_rng(0)
+        direction = [random.uniform(1, 2, x.shape).astype(x.dtype) for x in moved]
+        return jax.jvp(at, (moved,), (direction,))[1]
 
 
-def _is_real(var: Any) -> bool:
-    return bool(jnp.issubdtype(var.aval.dtype, jnp.floating))
+def _live_ancestors(nodes: list[Node]) -> list[Node]:
+    found = ancestors(nodes, lambda node: node.args if node.live else ())
+    return [node for node in found if node.live and node.value is None]
 
 
-def _select(condition: Tags, options: Sequence[Tags]) -> Tags:
-    """A choice between options, which is taken for a kink if they could meet at the boundary.
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _verdicts(tree: T, one_draw: Callable[[T, Array], Any], varied: Varied) -> dict[str, Array]:
+    """For each of `_CAUSES` that the program's form leaves open, whether it is absent."""
+    program = jax.make_jaxpr(one_draw)(tree, jnp.uint32(0))
+    graph, ranges = Graph(), Ranges()
+    inputs = [graph.constant(x, moves=flag) for x, flag in zip(jax.tree.leaves(tree), varied)]
+    index = Node("index", program.in_avals[-1], noisy=True, direct=True)
+    outputs = graph.read(program, [*inputs, index])
+    nodes = _live_ancestors(outputs)
 
-    They can only meet if they depend on the parameter and on all the noise that the condition does.
-    """
-    tags = frozenset().union(*options)
-    could_meet = _SMOOTH in tags and condition - {_JUMP} <= tags
-    return tags if could_meet else tags | condition
+    used = [*outputs, *(arg for node in nodes if not node.elementwise for arg in node.args)]
+    seams = dict.fromkeys(innermost(node) for node in used if node.switched)
+    # Two sides can only meet if they depend on both the parameter and the draw.
+    steps = [node for node in seams if not (node.real and node.moves and node.direct)]
+    jumps = [f"`{node.op}`" for node in nodes if node.jumps] + ["a comparison"] * len(steps)
+    if jumps:
+        raise ValueError(
+            f"grad would be wrong: the parameter moves a jump in the model or the loss. It meets "
+            f"a draw in {jumps[0]}, which is not known to be continuous. {_MEND}"
+        )
+
+    # A test can turn the NaN beyond the edge of a domain into a number.
+    tested = _live_ancestors([n for n in nodes if n.switch or (n.elementwise and not n.real)])
+    checks = {
+        "seam": [sides_meet(node, ranges) for node in seams],
+        "pole": [
+            *(avoids_poles(node, ranges) for node in nodes),
+            *(stays_defined(node, ranges) for node in tested),
+        ],
+    }
+    marked = [any(n.op == "boundary" for n in _live_ancestors([node])) for node in outputs]
+    if any(marked) and not isinstance(one_draw, _Derivative):
+        checks["boundary"] = [_boundaries_hold(_armed(program), marked, tree, varied)]
+    found = {cause: [x for x in flags if x is not True] for cause, flags in checks.items()}
+    if found["pole"] and not any(node.moves for node in outputs):  # No derivative could be NaN.
+        raise ValueError(f"grad would be wrong: the parameter {_CAUSES['pole']}")
+    return {cause: jnp.array(flags).all() for cause, flags in found.items() if flags}
 
 
-def _scan(equation: Any, body: Jaxpr, inputs: list[Tags]) -> list[Tags]:
-    def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner))
+def _boundaries_hold(program: Any, marked: list[bool], tree: Any, varied: Varied) -> Array:
+    def alarms(tree: Any, index: Array) -> list[Array]:
+        found = jax.core.eval_jaxpr(program.jaxpr, program.consts, *jax.tree.leaves(tree), index)
+        return [x for x, flag in zip(found, marked) if flag]
 
-    carries = count_unstacked(equation.outvars, body.outvars)
-    first = count_unstacked(equation.invars, body.invars) - carries
-    for _ in range(carries + 1):
-        outputs = _propagate(body, inputs)
-        for place in range(carries):
-            inputs[first + place] |= outputs[place]
-    return outputs
+    def sounds(index: Array) -> Array:
+        return jnp.array([jnp.isinf(x).any() for x in _Derivative(alarms, varied)(tree, index)])
+
+    return ~jax.lax.map(sounds, jnp.arange(_BOUNDARY_DRAWS, dtype=jnp.uint32), batch_size=128).any()

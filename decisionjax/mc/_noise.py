@@ -4,13 +4,23 @@ Draw i depends on nothing but the key and i, so block sizes and devices do not c
 are split before the index comes in, which leaves one hash for each number drawn.
 """
 
+import functools
 import math
-from typing import Any
+from statistics import NormalDist
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+
+T = TypeVar("T")
+
+# The growth of a normal quantile beyond the tail `_FAR`, as a polynomial in log(_FAR / tail).
+_FAR = 2.0**-14
+_DEPTHS = np.linspace(0.01, 14, 32)
+_GROWTH = [NormalDist().inv_cdf(_FAR) - NormalDist().inv_cdf(_FAR / math.exp(d)) for d in _DEPTHS]
+_BEYOND = np.polyfit(_DEPTHS, _GROWTH / _DEPTHS, 5).tolist()
 
 
 def check_key(key: Any) -> None:
@@ -43,19 +53,74 @@ def _folded(stream: Array, index: Array) -> tuple[Array, Array]:
     return high, low
 
 
-def uniform(stream: Array, index: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    """Uniform numbers strictly between 0 and 1."""
+def _level(stream: Array, index: Array, shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array]:
+    """A uniform number as the sum of two parts, since near 1 a float32 would keep only 24 bits."""
     if shape:
         streams = jax.random.split(stream, math.prod(shape))
-        return jax.vmap(lambda one: uniform(one, index, (), dtype))(streams).reshape(shape)
+        coarse, fine = jax.vmap(lambda one: _level(one, index, (), dtype))(streams)
+        return coarse.reshape(shape), fine.reshape(shape)
     high, low = _folded(stream, index)
-    fraction = (low.astype(dtype) + 0.5) * 2.0**-32 if dtype == np.float64 else 0.5
-    level = jnp.minimum((high.astype(dtype) + fraction) * 2.0**-32, 1 - jnp.finfo(dtype).epsneg)
-    return jax.lax.optimization_barrier(level)  # Or each value of a sweep would hash again.
+    if dtype == np.float64:
+        rest, unit = low >> 1, 2.0**-63
+    else:
+        high, rest, unit = high & np.uint32(0xFFFFFF00), high & np.uint32(0xFF), 2.0**-32
+    fine = jax.lax.bitcast_convert_type(rest, np.int32).astype(dtype) + 0.5
+    return high.astype(dtype) * 2.0**-32, fine * unit
 
 
+def _shared(noise: T) -> T:
+    return jax.lax.optimization_barrier(noise)  # Or each value of a sweep would hash again.
+
+
+_sampler = functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+
+
+@_sampler
+def uniform(stream: Array, index: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Uniform numbers strictly between 0 and 1."""
+    coarse, fine = _level(stream, index, shape, dtype)
+    return _shared(jnp.clip(coarse + fine, 2.0**-64, 1 - jnp.finfo(dtype).epsneg))
+
+
+@_sampler
+def exponential(stream: Array, index: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Standard exponential numbers."""
+    coarse, fine = _level(stream, index, shape, dtype)
+    level = coarse + fine
+    lost = fine - (level - coarse)
+    return _shared(jnp.clip(-jnp.log(level) - lost / level, 2.0**-64, 45))
+
+
+@_sampler
 def normal(stream: Array, index: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     """Standard normal numbers."""
-    centred = 2 * uniform(stream, index, shape, dtype) - 1
-    noise = math.sqrt(2) * jax.lax.erf_inv(jnp.maximum(centred, jnp.finfo(dtype).epsneg - 1))
-    return jax.lax.optimization_barrier(noise)
+    coarse, fine = _level(stream, index, shape, dtype)
+    tail = jnp.minimum(coarse + fine, abs((1 - coarse) - fine))
+    if dtype == np.float64:
+        size = jnp.minimum(math.sqrt(2) * jax.lax.erf_inv(1 - 2 * tail), 8.3)
+    else:  # `erf_inv` cannot tell far tails apart, so a polynomial takes over.
+        size = math.sqrt(2) * jax.lax.erf_inv(1 - 2 * jnp.maximum(tail, _FAR))
+        depth = jnp.maximum(math.log(_FAR) - jnp.log(tail), 0)
+        size += depth * functools.reduce(lambda total, term: total * depth + term, _BEYOND)
+        size = jnp.minimum(size, 6.4)
+    return _shared(jnp.maximum(size, 0) * jnp.sign(coarse - 0.5 + fine))
+
+
+def flip(stream: Array, index: Array, chance: Array, against: Array) -> Array:
+    """True with probability `chance`. Its complement `against` is the more exact near 1."""
+    coarse, fine = _shared(_levels(stream, index, chance.shape, jnp.result_type(float)))
+    likely = jnp.round(chance)
+    return (coarse - likely) + fine < (1 - likely) * chance - likely * against
+
+
+def choice(stream: Array, index: Array, chances: Array) -> Array:
+    """A place along the last axis. Sums are kept in two parts, so that no small chance is lost."""
+    level = _shared(_levels(stream, index, chances.shape[:-1], jnp.result_type(float)))
+    coarse, fine = (part[..., None] for part in level)
+    whole = jnp.floor(chances * 2.0**23) * 2.0**-23
+    whole, rest = jnp.cumsum(whole, -1), jnp.cumsum(chances - whole, -1)
+    fine += coarse * ((whole[..., -1:] - 1) + rest[..., -1:])  # The total is not exactly 1.
+    return ((coarse - whole) + fine >= rest)[..., :-1].sum(-1)
+
+
+_levels = _sampler(_level)

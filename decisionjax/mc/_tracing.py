@@ -19,7 +19,8 @@ from jax.extend.core import get_opaque_trace_state
 _CONTEXT = jax.make_user_context()
 # Code that only computes on arrays. The exceptions run functions that their callers supply.
 _ARRAY_CODE = re.compile(
-    r"/tensorflow_probability/|/decisionjax/mc/_noise|/jax/_src/(numpy|nn|scipy|random|prng|lax)\b"
+    r"/decisionjax/mc/_(noise|counts|sampling|gradients)\.py"
+    r"|/tensorflow_probability/|/jax/_src/(numpy|nn|scipy|random|prng|lax)\b"
     r"(?!/(control_flow|vectorize|ufunc_api|sparse|optimize))"
 )
 

@@ -1,0 +1,139 @@
+"""One draw from the TensorFlow Probability distribution behind a site.
+
+The commonest families transform noise that a whole sweep then shares. Counts and gammas are drawn
+here because the library's own lose their accuracy at extreme parameters in float32.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+from jaxtyping import Array
+
+from decisionjax.mc import _counts, _families, _noise
+from decisionjax.mc._families import chances, family, shape
+from decisionjax.mc._gradients import vouched
+
+# From this concentration on, Wilson and Hilferty's cube is closer to a gamma than rejection is.
+_NEARLY_NORMAL = 1e4
+
+
+def _spread(d: Any, value: Any) -> Array:
+    return jnp.broadcast_to(jnp.asarray(value, d.dtype), shape(d))
+
+
+@jax.jit
+def _log_gamma(stream: Array, index: Array, concentration: Array) -> Array:
+    """The log of a gamma draw with rate 1, which may itself be too small for a float."""
+    from tensorflow_probability.substrates.jax import distributions
+
+    first, second = jax.random.split(stream)
+    drawn = distributions.ExpGamma(jnp.minimum(concentration, _NEARLY_NORMAL), 1).sample(
+        seed=jax.random.fold_in(first, index)
+    )
+    noise = _noise.normal(second, index, concentration.shape, concentration.dtype)
+    large = jnp.maximum(concentration, _NEARLY_NORMAL)
+    cube = jnp.log(large) + 3 * jnp.log1p(noise / (3 * jnp.sqrt(large)) - 1 / (9 * large))
+    return jnp.where(concentration < _NEARLY_NORMAL, drawn, cube)
+
+
+def _gamma_parameters(d: Any) -> tuple[Array, Array]:
+    """The concentration and log rate of a gamma that is the draw, or its reciprocal."""
+    if family(d) == "Chi2":
+        return _spread(d, d.df / 2), jnp.log(_spread(d, 0.5))
+    if family(d) == "InverseGamma":
+        return _spread(d, d.concentration), jnp.log(_spread(d, d.scale))
+    return _spread(d, d.concentration), d.log_rate if d.rate is None else jnp.log(d.rate)
+
+
+def _concentrations(d: Any) -> Array:
+    if family(d) == "Dirichlet":
+        return _spread(d, d.concentration)
+    return jnp.stack([_spread(d, d.concentration1), _spread(d, d.concentration0)], -1)
+
+
+def _log_shares(d: Any, stream: Array, index: Array) -> Array:
+    return jax.nn.log_softmax(_log_gamma(stream, index, _concentrations(d)))
+
+
+def _positive(log: Array) -> Array:
+    return jnp.maximum(jnp.exp(log), jnp.finfo(log.dtype).tiny)
+
+
+def draw_with_score(d: Any, frozen: Any, stream: Array, index: Array) -> tuple[Array, Array]:
+    """A draw from `frozen`, and its log density under `d`, less what no parameter changes.
+
+    A draw that rounds to an end of its support has no finite density. Where that is likely, the
+    density is found from the draw's logarithm.
+    """
+    d, frozen = _families.independent(d), _families.independent(frozen)
+    hold = jax.lax.stop_gradient
+    match family(d):
+        case "Gamma" | "Chi2" | "InverseGamma":
+            concentration, log_rate = _gamma_parameters(d)
+            standard = _log_gamma(stream, index, hold(concentration))
+            value = _positive((standard - log_rate) * (-1 if family(d) == "InverseGamma" else 1))
+            log = standard + (log_rate - hold(log_rate))
+            score = vouched(lambda: concentration * log - jnp.exp(log) - gammaln(concentration))
+        case "Beta" | "Dirichlet":
+            logs, weights = hold(_log_shares(frozen, stream, index)), _concentrations(d)
+            value = jnp.minimum(jnp.exp(logs if family(d) == "Dirichlet" else logs[..., 0]), 1)
+            score = vouched(
+                lambda: (weights * logs - gammaln(weights)).sum(-1) + gammaln(weights.sum(-1))
+            )
+        case "Weibull":
+            standard = jnp.log(_noise.exponential(stream, index, shape(d), d.dtype))
+            power, log_scale = d.concentration, jnp.log(d.scale)
+            value = _positive(standard / power + log_scale)
+            log = power * (standard / hold(power) + (hold(log_scale) - log_scale))
+            score = vouched(lambda: jnp.log(power) + log - jnp.exp(log))
+        case _:
+            value = hold(_draw(frozen, stream, index))
+            score = _families.log_density(d, value) + _families.boundaries(d)
+    return hold(value), score.sum()
+
+
+def draw_along_path(d: Any, stream: Array, index: Array) -> Array:
+    """A draw that moves with the parameters, for a family that says it can."""
+    d = _families.independent(d)
+    # One that is built from others, or from a user's function, is only as continuous as they are.
+    if family(d) == "Uniform" or _families.parts(d) or any(map(callable, d.parameters.values())):
+        return _draw(d, stream, index)
+    return vouched(lambda: _draw(d, stream, index))
+
+
+def _draw(d: Any, stream: Array, index: Array) -> Array:
+    first, second = jax.random.split(stream)
+    match family(d):
+        case "Bernoulli":
+            return _noise.flip(stream, index, *chances(d)).astype(d.dtype)
+        case "Categorical":
+            weights = d.probs_parameter()
+            shares = weights / weights.sum(-1, keepdims=True)
+            return _noise.choice(stream, index, shares).astype(d.dtype)
+        case "Normal":
+            return d.loc + d.scale * _noise.normal(stream, index, shape(d), d.dtype)
+        case "LogNormal":
+            return jnp.exp(_draw(d.distribution, stream, index))
+        case "HalfNormal":
+            return d.scale * abs(_noise.normal(stream, index, shape(d), d.dtype))
+        case "Uniform":
+            return d.low + (d.high - d.low) * _noise.uniform(stream, index, shape(d), d.dtype)
+        case "Exponential":
+            return _noise.exponential(stream, index, shape(d), d.dtype) / d.rate
+        case "Poisson":
+            return _counts.poisson(stream, index, _spread(d, d.rate_parameter()))
+        case "Binomial":
+            return _counts.binomial(stream, index, _spread(d, d.total_count), *chances(d))
+        case "Multinomial":
+            return _counts.multinomial(stream, index, d.total_count, d.probs_parameter())
+        case "NegativeBinomial":
+            log_mean = _log_gamma(first, index, _spread(d, d.total_count)) + d.logits_parameter()
+            return _counts.poisson(
+                second, index, jnp.where(d.total_count > 0, jnp.exp(log_mean), 0)
+            )
+        case "BetaBinomial":
+            shares = jnp.moveaxis(jnp.exp(_log_shares(d, first, index)), -1, 0)
+            return _counts.binomial(second, index, _spread(d, d.total_count), *shares)
+    return d.sample(seed=jax.random.fold_in(stream, index))
