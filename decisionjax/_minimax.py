@@ -27,15 +27,18 @@ from decisionjax._frozen import dependence, frozen
 from decisionjax._kernels import floor_risk
 from decisionjax._problem import Parts, Problem, no_data, require_problem
 from decisionjax._pytree import replace
+from decisionjax._readings.bayes import jumps
+from decisionjax._readings.line import binned_at
 from decisionjax._rule import rule_for
 from decisionjax._solution import Evidence, Solution, require_converged
 from decisionjax.losses._table import Table
 from decisionjax.priors._sets import PriorSet, set_for
 from decisionjax.solvers._ascent import Ascent
 from decisionjax.solvers._combined import Combined
-from decisionjax.solvers._game import Game, negligible_gap, when
+from decisionjax.solvers._game import Game, Progress, negligible_gap, when
 from decisionjax.solvers._newton import Newton
 from decisionjax.solvers._padding import padded
+from decisionjax.solvers._refinement import refined
 from decisionjax.solvers._vertex import may_randomise_needlessly, to_vertex
 
 
@@ -108,27 +111,36 @@ def solve(
     if not loss.smooth:
         require_fits("a rule", loss.n_choices, problem.n_observations, 16, mend="use fewer states")
 
-    def solved(parts: Parts, priors: PriorSet, tol: Any, max_steps: Any) -> Certified:
+    def search(game: Game, max_steps: Any) -> Progress:
+        progress = solver.solve(game, max_steps)
+        if (loss.n_actions or 1) > 1 and background is None and not isinstance(solver, Ascent):
+            needless = may_randomise_needlessly(on_host(progress))
+            progress = when(needless, functools.partial(to_vertex, game), progress)
+        return progress
+
+    def solved(parts: Parts, priors: PriorSet, tol: Any, max_steps: Any) -> tuple[Certified, Any]:
         smallest = parts.loss.floor.min()
         shifted = replace(parts.loss, floor=parts.loss.floor - smallest)
         game = Game(parts.experiment, shifted, priors, tol, negligible_gap(shifted), background)
-        roomy = game if is_traced(problem.parts) else padded(game)
-        roomy = roomy if aim is None else roomy._replace(tol=aim)
-        progress = solver.solve(roomy, max_steps)
-        if (loss.n_actions or 1) > 1 and background is None and not isinstance(solver, Ascent):
-            needless = may_randomise_needlessly(on_host(progress))
-            progress = when(needless, functools.partial(to_vertex, roomy), progress)
-        return certify(game, roomy, progress, smallest, dtype)
+        goal = tol if aim is None else aim
+        if jumps(parts):
+            progress, edges = refined(game._replace(tol=goal), search, max_steps, dtype)
+            game = game._replace(experiment=binned_at(game.experiment, edges))
+            return certify(game, game, progress, smallest, dtype), edges.astype(dtype)
+        roomy = (game if is_traced(problem.parts) else padded(game))._replace(tol=goal)
+        return certify(game, roomy, search(roomy, max_steps), smallest, dtype), None
 
-    found = in_float64(solved, problem.parts, priors, tol, max_steps)
+    found, edges = in_float64(solved, problem.parts, priors, tol, max_steps)
     value, fixed = found.value, problem
     if is_traced(problem.parts):
-        value = _envelope(value, problem.parts.anchored(), found.prior, found.plan)
-        fixed = jax.tree.map(constant, problem)
+        fixed, parts = jax.tree.map(constant, problem), problem.parts.anchored()
+        if edges is not None:
+            parts = parts._replace(experiment=binned_at(parts.experiment, edges))
+        value = _envelope(value, parts, found.prior, found.plan)
     if is_traced(priors):
         value += frozen(jnp.zeros_like(value), dependence(priors), "the value in the set of priors")
     mixed, bayes_for = loss.n_actions is not None, found.guide if loss.smooth else None
-    rule = rule_for(fixed, found.held, mixed=mixed, prior=bayes_for)
+    rule = rule_for(fixed, found.held, mixed=mixed, prior=bayes_for, edges=edges)
     evidence = Evidence(found.prior, rule, found.lower, found.upper)
     depends = dependence((problem.parts, priors))
     return Solution(

@@ -16,7 +16,7 @@ from decisionjax._matching import labels_of
 from decisionjax._observed import decide_at
 from decisionjax._problem import Parts, Problem, read_observation
 from decisionjax._pytree import assemble, pytree, static
-from decisionjax._readings.line import factors
+from decisionjax._readings.line import cut_at, factors
 from decisionjax.experiments._base import Experiment
 from decisionjax.experiments._tables import Dense
 
@@ -145,9 +145,28 @@ def act_between_nodes(posterior: Posterior, reading: Any) -> Array:
     return decide_at(parts, prior, reading, False)[0].action
 
 
-def rule_for(problem: Problem, held: Array, *, mixed: bool, prior: Numbers = None) -> Rule:
-    """A computed rule with its problem's labels. `prior` is one that it is a Bayes rule for."""
-    experiment = problem.parts.experiment
+@jax.jit
+def _at_nodes(reader: Experiment, steps: Steps) -> Array:
+    cells = [
+        cut.locate(own.nodes) if own.is_continuous else np.arange(own.shape[1])
+        for own, cut in zip(factors(reader), factors(steps.reader))
+    ]
+    grid = steps.held.reshape(*(cut.shape[1] for cut in factors(steps.reader)), -1)
+    return grid[jnp.ix_(*cells)].reshape(-1, *steps.held.shape[1:])
+
+
+def rule_for(
+    problem: Problem, held: Array, *, mixed: bool, prior: Numbers = None, edges: Numbers = None
+) -> Rule:
+    """A computed rule with its problem's labels.
+
+    `prior` is one that it is a Bayes rule for. `held` is by observation, or by the cells between
+    `edges` along the last real reading.
+    """
+    experiment, steps = problem.parts.experiment, None
+    if edges is not None:
+        steps = Steps(cut_at(experiment.reader(), edges), held)
+        held = _at_nodes(experiment.reader(), steps)
     extends = prior is not None and experiment.is_continuous
     return assemble(
         Rule,
@@ -155,7 +174,7 @@ def rule_for(problem: Problem, held: Array, *, mixed: bool, prior: Numbers = Non
         mixture=held if mixed else None,
         reader=experiment.reader(),
         posterior=Posterior(problem.parts, prior) if extends else None,
-        steps=None,
+        steps=steps,
         n_actions=problem.n_actions,
         action_shape=problem.parts.loss.action_shape,
         observation_labels=problem.observations,

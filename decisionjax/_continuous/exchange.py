@@ -130,7 +130,7 @@ def _exchange(
         peaks, heights = search(found.rule)
         if heights[0] < plan.upper:
             plan = _Plan(found.rule, float(heights[0]))
-        elif found.rule.posterior is None:
+        elif not problem.parts.experiment.is_continuous:
             # Risk is convex in the rule. A step towards the new one, short enough to tame its
             # worst peak, often beats both, and shows where the good rules are weak.
             share = 0.5 * (max(plan.upper - level, 0) / (max(heights[0] - level, 0) or 1)) ** 0.5

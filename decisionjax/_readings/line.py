@@ -86,7 +86,7 @@ def _map_readings(change: Callable[[Any, Any], Any], experiment: Experiment, oth
     return experiment.map_tables(lambda t: change(t, next(supply)) if t.is_continuous else t)
 
 
-def cut_at(reader: Experiment, edges: Numbers) -> Experiment:
+def cut_at(reader: Any, edges: Numbers) -> Experiment:
     """A rule's reader, with its last real reading cut at these edges."""
 
     def cut(table: Unbinned, is_last: bool) -> Unbinned:
@@ -110,6 +110,11 @@ def binned(experiment: Experiment, reader: Experiment) -> Experiment:
         return Dense(table.masses(with_tails(own.edges + (own.origin - table.origin))))
 
     return _map_readings(cells, experiment, real_readings(reader))
+
+
+def binned_at(experiment: Experiment, edges: Numbers) -> Experiment:
+    """With the last real reading cut at `edges`, and any other midway between its nodes."""
+    return binned(experiment, cut_at(experiment.reader(), edges))
 
 
 def step_risk(
