@@ -59,7 +59,7 @@ def observation_axis(rule: Any, count: int) -> Axis:
         return "observation", rule.observation_labels
     if rule.reader is None:
         return "observation", range(count)
-    nodes = getattr(rule.reader, "nodes", ())
+    nodes = rule.reader.outcomes if hasattr(rule.reader, "nodes") else ()
     return (
         ("reading", np.asarray(nodes).tolist())
         if np.shape(nodes) == (count,)
@@ -214,7 +214,10 @@ def _decision(decision: Any) -> View:
         columns = [("loss", losses)] + [("standard_error", errors)] * (errors is not None)
         table = _table(losses.shape, [("action", labels)], columns)
     if shape:
-        return View("Decisions.", table)
+        is_approximate = errors is not None and not decision.guaranteed
+        return View(
+            "Decisions." + ' The confidence of "settled" is approximate.' * is_approximate, table
+        )
     name = (
         ", ".join(map(spell, decision.label)) if np.ndim(decision.action) else spell(decision.label)
     )
@@ -222,7 +225,10 @@ def _decision(decision: Any) -> View:
     summary = f"Decision: {prefix}{name}, with loss {float(decision.value):.6g}"
     if error is not None:
         state = "settled" if decision.settled else "not settled"
-        summary += f" ± {float(error):.2g} ({state} after {int(decision.samples):,} samples)"
+        state += f" after {int(decision.samples):,} samples"
+        if decision.settled and not decision.guaranteed:
+            state += "; the confidence is approximate"
+        summary += f" ± {float(error):.2g} ({state})"
     return View(summary + ".", table, is_told=losses is None)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -17,6 +16,7 @@ from decisionjax.mc._engine import Fault, Loss, estimate
 from decisionjax.mc._estimate import Estimate
 from decisionjax.mc._interrupt import interruptibly
 from decisionjax.mc._losses import read_loss
+from decisionjax.mc._sites import Inputs
 from decisionjax.mc._sources import ModelSource, Source, model_source
 from decisionjax.mc._tracing import is_transformed
 from decisionjax.mc._widths import in_enough_bits
@@ -129,9 +129,10 @@ def make_plan(samples: Any, confidence: Any, max_samples: Any, devices: Any) -> 
 
 
 def _read_values(values: Any) -> Any:
+    given = Inputs()
+
     def read(entry: Any) -> Any:
-        is_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(entry))
-        array = jnp.asarray(entry) if is_jax else np.asarray(entry)
+        array = given.read(entry, "values")
         if array.ndim == 0 or len(array) == 0 or array.dtype.kind in "OUS":
             raise ValueError(f"values is {entry!r}. Give numbers along a leading axis.")
         if not is_traced(array):
@@ -185,7 +186,8 @@ def raise_fault(faults: np.ndarray, source: Source) -> None:
             )
         case _:
             message = (
-                "loss is NaN or infinite for some draw and action. Check the outcomes and the loss "
-                "function; if it overflows at an Interval's ends, narrow that."
+                "loss is NaN or infinite for some draw and action, or reads an index out of range, "
+                "or overflows an integer. Check the outcomes and the loss function; if it "
+                "overflows at an Interval's ends, narrow that."
             )
     raise ValueError(where + message)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from decisionjax._arrays import is_traced, spoil
+from decisionjax._arrays import Numbers, is_traced, spoil
 from decisionjax._checks import as_numbers, require, require_non_negative
 from decisionjax._display import Displayed
 from decisionjax._pytree import pytree
@@ -17,7 +17,9 @@ from decisionjax.mc._decide import count, prepare, raise_fault
 from decisionjax.mc._engine import Fault
 from decisionjax.mc._interval import Interval
 from decisionjax.mc._sources import ModelSource
+from decisionjax.mc._staging import compiled
 from decisionjax.mc._table import Table
+from decisionjax.mc._widths import in_enough_bits
 
 
 @pytree
@@ -66,6 +68,7 @@ def _one_and_done(belief: Array, cost: Array, most: int) -> OneAndDone:
     return spoil(OneAndDone(accuracy, rate, jnp.argmax(rate, axis=-1) + 1), sound)
 
 
+@in_enough_bits
 def majority(
     model: Any,
     loss: Any,
@@ -84,15 +87,15 @@ def majority(
     if isinstance(actions, Interval):
         raise TypeError("majority needs a finite set of actions to vote on, not an Interval.")
     source, read, _ = prepare(model, loss, key, args, None, states, actions)
-    action, fault = _vote(source, read, count("samples", samples))
+    action, fault = _vote(source, read, np.arange(count("samples", samples), dtype=np.uint32))
     if not is_traced(fault):
         raise_fault(np.asarray(fault), source)
     return action
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _vote(source: ModelSource, loss: FiniteLoss, samples: int) -> tuple[Array, Array]:
-    draws = jax.vmap(source.draw)(jnp.arange(samples, dtype=jnp.uint32))
+@compiled
+def _vote(source: ModelSource, loss: FiniteLoss, indices: Numbers) -> tuple[Array, Array]:
+    draws = jax.vmap(source.draw)(indices)
     losses = jax.vmap(loss.of)(draws.outcome)
     votes = jnp.bincount(jnp.argmin(losses, axis=1), length=losses.shape[1])
     lots = jax.random.uniform(jax.random.fold_in(source.key, 1), votes.shape)
