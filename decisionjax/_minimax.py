@@ -28,7 +28,7 @@ from decisionjax._kernels import floor_risk
 from decisionjax._problem import Parts, Problem, no_data, require_problem
 from decisionjax._pytree import replace
 from decisionjax._readings.bayes import jumps
-from decisionjax._readings.line import binned_at
+from decisionjax._readings.line import Line, binned_at
 from decisionjax._rule import rule_for
 from decisionjax._solution import Evidence, Solution, require_converged
 from decisionjax.losses._table import Table
@@ -44,6 +44,11 @@ from decisionjax.solvers._vertex import may_randomise_needlessly, to_vertex
 
 def default_tol() -> float:
     return 1e-8 if default_float() == np.float64 else 1e-6
+
+
+def coarse_tol(parts: Parts) -> float | None:
+    """The default `tol` where a rule's boundary crosses two unbinned readings, else None."""
+    return 1e-3 if jumps(parts) and not Line.of(parts.experiment).is_alone else None
 
 
 def as_tol(tol: Any) -> Numbers:
@@ -70,7 +75,8 @@ def minimax(
         priors: A set from `decisionjax.priors` to which nature is restricted.
         solver: `solvers.Ascent()` or `solvers.Newton()`. The default combines them.
         tol: Stop once `upper - lower <= tol * (upper - smallest loss)`. The default is 1e-8 in
-            float64 and 1e-6 in float32, or 1e-3 for `Ascent`.
+            float64 and 1e-6 in float32; or 1e-3 for `Ascent`, and for a rule that jumps in two
+            unbinned readings.
         max_steps: A cap on the solver's steps.
         throw: Whether a concrete call that does not converge raises `ConvergenceError`. If not,
             and under `jit` or `vmap`, `.value` is NaN and the bounds still hold.
@@ -82,15 +88,16 @@ def minimax(
     require_problem(problem)
     if solver is not None and not isinstance(solver, Ascent | Newton):
         raise TypeError(f"solver must be solvers.Ascent(...) or solvers.Newton(), got {solver!r}")
-    method = solver or Combined()
-    tol = as_tol((method.default_tol or default_tol()) if tol is None else tol)
+    method, coarse = solver or Combined(), coarse_tol(problem.parts)
+    tol = as_tol((method.default_tol or coarse or default_tol()) if tol is None else tol)
     if max_steps is not None and not is_traced(max_steps):
         max_steps = min(as_count(max_steps, "max_steps"), 2**30)
     allowed = set_for(priors, problem.states, problem.n_states)
     solution = solve(problem, allowed, method, tol, max_steps)
     if throw and not is_traced(solution.converged):
         other = "leave solver= out" if isinstance(method, Ascent) else "loosen tol"
-        require_converged(solution, tol, f"raise max_steps, {other}")
+        first = "give the readings more nodes" if coarse else "raise max_steps"
+        require_converged(solution, tol, f"{first}, {other}")
     return solution
 
 

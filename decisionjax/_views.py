@@ -12,6 +12,7 @@ from decisionjax._labels import Labels
 
 # A smaller probability is taken for a solver's leftover, and is not put into words.
 NEGLIGIBLE = 1e-5
+_PURE = "The rule does not randomise."
 
 Axis = tuple[str, Sequence[Hashable]]
 
@@ -117,7 +118,23 @@ def _support(solution: Any) -> str:
     return f"The least-favorable prior puts {_some(weights, 10)}."
 
 
+def _randomising_stretches(reader: Any, mixture: Any) -> str:
+    """For a rule that holds one lottery between each two edges of a real reading."""
+    is_mixed = (np.asarray(mixture) > NEGLIGIBLE).sum(1) > 1
+    if not hasattr(reader, "edges"):  # A product.
+        return "The rule randomises at some readings." if is_mixed.any() else _PURE
+    edges = np.r_[-np.inf, np.asarray(reader.edges, float) + reader.origin, np.inf]
+    is_wide = np.diff(edges) > 0
+    starts = np.append(edges[:-1][is_wide], np.inf)
+    ends = starts[np.flatnonzero(np.diff(np.r_[0, is_mixed[is_wide], 0]))].reshape(-1, 2)
+    digits = 6 + len(str(int(abs(reader.origin))))
+    stretches = [f"{low:.{digits}g} to {high:.{digits}g}" for low, high in ends]
+    return f"The rule randomises at readings from {_some(stretches, 4)}." if stretches else _PURE
+
+
 def _randomising(rule: Any) -> str:
+    if rule.actions is None and rule.steps is not None:
+        return _randomising_stretches(*rule.steps)
     if rule.actions is None:
         mixture = np.asarray(rule.mixture)
         is_used = mixture > NEGLIGIBLE
@@ -136,7 +153,7 @@ def _randomising(rule: Any) -> str:
             return f"The rule randomises at {prefix}{spell(labels[mixed[0]])}: {lottery(mixed[0])}."
         if len(mixed):
             return f"The rule randomises at {prefix}{_some([spell(labels[x]) for x in mixed], 8)}."
-    return "The rule does not randomise."
+    return _PURE
 
 
 def _solution(solution: Any) -> View:

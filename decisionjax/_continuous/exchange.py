@@ -12,7 +12,7 @@ from decisionjax._certify import verdict
 from decisionjax._continuous.atoms import Atoms, centres_of_mass, leaders, merged, thinned, weighed
 from decisionjax._continuous.family import Family
 from decisionjax._continuous.scan import lattice
-from decisionjax._minimax import as_tol, default_tol, solve
+from decisionjax._minimax import as_tol, coarse_tol, default_tol, solve
 from decisionjax._problem import Problem
 from decisionjax._pytree import replace
 from decisionjax._rule import Rule
@@ -57,11 +57,12 @@ def minimax_continuous(
         scan: Points along each axis before refining; by default 1025, 101 or 31 in one, two or
             three dimensions. A part of the model that shows at none of them is not seen.
     """
-    # Atoms settle only as the root of the gap, so float32 too aims for float64's tolerance.
-    aim = float(as_tol(1e-8 if tol is None else tol))
-    dtype, tol = default_float(), default_tol() if tol is None else aim
+    dtype, usual, tol = default_float(), default_tol(), tol if tol is None else float(as_tol(tol))
     with jax.enable_x64(True):
         family = Family(build, bounds, scan)
+        tol = coarse_tol(family.scan.parts) if tol is None else tol
+        # Atoms settle only as the root of the gap, so float32 too aims for float64's tolerance.
+        aim, tol = (1e-8, usual) if tol is None else (tol, tol)
         atoms, (rule, upper), trail = _exchange(family, aim, tol)
         unrounded = atoms.bayes_risk, upper
         if dtype != np.float64:  # The bounds must hold for the rule and the atoms as returned.

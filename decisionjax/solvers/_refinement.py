@@ -16,11 +16,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from decisionjax._arrays import cast_floats, divide, is_traced
+from decisionjax._arrays import Numbers, cast_floats, divide, is_traced
 from decisionjax._problem import Parts
 from decisionjax._readings.bayes import integrated_values
-from decisionjax._readings.line import Line, binned_at, factors
-from decisionjax.experiments._base import indices
+from decisionjax._readings.line import Line, binned_at, factors, with_tails
 from decisionjax.solvers._game import Game, Progress, no_progress, recorded, select
 
 _MAX_ROUNDS = 24
@@ -47,6 +46,11 @@ def _edges(own: Array, extra: Array, dtype: Any) -> Array:
     return lax.reduce_precision(edges, 8, 23) if dtype == np.float32 else edges
 
 
+def _spread(count: int, shares: Numbers, edges: Array) -> Array:
+    """Points at even steps of the cumulative `shares`, offset so as not to land on an edge."""
+    return jnp.interp((np.arange(count) + 0.381966) / max(count, 1) * shares[-1], shares, edges)
+
+
 def _moved(game: Game, progress: Progress, edges: Array, extra: Array) -> Array:
     """Extra edges: half among the last ones, and half in the bins beside a change of plan."""
     line, bins = Line.of(game.experiment), binned_at(game.experiment, edges)
@@ -57,6 +61,7 @@ def _moved(game: Game, progress: Progress, edges: Array, extra: Array) -> Array:
         return jnp.moveaxis(grid, 1 + line.position, -1).reshape(-1, len(edges) + 1)
 
     regrets, plan = along_line(costs - costs.min(0)), along_line(progress.best.plan)
+    plan *= jnp.diff(with_tails(edges)) > 0  # In an empty bin it is arbitrary.
     # What each edge saves, against carrying either side's plan across it.
     saving = (regrets[:, 1:] * plan[:, :-1] + regrets[:, :-1] * plan[:, 1:]).sum(0)
     # A bin cut into k parts hides 1 / k² as much, so parts are best shared by the cube root.
@@ -64,7 +69,7 @@ def _moved(game: Game, progress: Progress, edges: Array, extra: Array) -> Array:
     is_extra = jnp.zeros(len(edges)).at[jnp.searchsorted(edges, extra)].set(1, mode="drop")
     kept = is_extra[1:] + is_extra[:-1]
     shares = jnp.cumsum(jnp.append(0, divide(need, need.sum()) + divide(kept, kept.sum())))
-    return jnp.interp((indices(len(extra)) + 0.5) / len(extra) * shares[-1], shares, edges)
+    return _spread(len(extra), shares, edges)
 
 
 @jax.jit
@@ -95,7 +100,7 @@ def refined(
     # A boundary across two readings follows the edges of neither, however many the last has.
     count, rounds = (64 + 16 * min(switches, 60), _MAX_ROUNDS) if line.is_alone else (0, 1)
     own = jnp.asarray(line.reading.edges, jnp.float64)
-    extra = jnp.interp((np.arange(count) + 0.382) / max(count, 1), np.linspace(0, 1, len(own)), own)
+    extra = _spread(count, np.linspace(0, 1, len(own)), own)
 
     def advance(search: _Search) -> _Search:
         edges = _edges(own, search.extra, dtype)
