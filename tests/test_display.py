@@ -74,6 +74,9 @@ def test_tables_hold_the_labelled_numbers():
 def test_an_estimate_shows_its_error():
     found = dj.mc.from_draws(np.arange(1000) % 2, LOSS, actions=["eat", "compost"])
     assert repr(found).startswith("Decision: compost, with loss 2 ± 0.032 (settled after 1,000")
+    assert "approximate" not in repr(found)
+    found = dj.mc.from_draws(np.arange(1000.0), lambda x, a: abs(x - a), actions=[0, 500])
+    assert repr(found).split("\n")[0].endswith("samples; the confidence is approximate).")
 
 
 def test_a_large_batch_prints_short_and_converts_whole():

@@ -291,6 +291,12 @@ def test_custom_distributions():
     with pytest.raises(ValueError, match="custom distribution at 'mean'"):
         jax.grad(lambda centre: means(model, 1, args=(centre,)).value)(0.0)
 
+    @gen
+    def toss(chance):
+        return 1.0 * (genjax.core.distribution(flip.sample, flip.logpdf)(chance) @ "heads")
+
+    assert abs(jax.grad(lambda chance: means(toss, 1, args=(chance,)).value)(0.3) - 1) < 0.05
+
 
 def test_gradients_through_discrete_draws_match_enumeration(dtype):
     def estimate(belief):

@@ -279,6 +279,15 @@ def test_a_models_labelled_arguments_are_matched():
     assert mc.decide(lambda _, x, y: x @ y, lambda x, a: x, **options).value == 101
 
 
+def test_a_sweeps_values_keep_their_labels_and_masks():
+    prices, options = pd.Series([1.0, 10.0], ["a", "b"]), {"key": KEY, "actions": [0], "samples": 2}
+    values = {"x": prices, "y": prices[::-1]}
+    found = mc.sweep(lambda _, v: v["x"] * v["y"], lambda x, a: x, values, **options)
+    assert found.value.tolist() == [1, 100]
+    with pytest.raises(ValueError, match="masked"):
+        mc.sweep(lambda _, v: v, squared, np.ma.masked_equal([1.0, -999], -999), **options)
+
+
 def test_labelled_loss_tables():
     xr, pl = pytest.importorskip("xarray"), pytest.importorskip("polars")
     draws, names = np.array([True, True, True, False]), ["eat", "compost"]

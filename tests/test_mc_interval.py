@@ -118,6 +118,7 @@ def test_bad_intervals_are_refused():
     with pytest.raises(ValueError, match="low below high"):
         mc.Interval(1, 1)
     with pytest.raises(ValueError, match="round to one number"):
-        mc.from_draws(DRAWS, squared, actions=mc.Interval(1, 1 + 1e-15))
+        mc.from_draws(DRAWS, squared, actions=mc.Interval(0, 1e-320))
+    assert mc.from_draws(DRAWS, squared, actions=mc.Interval(1, 1 + 1e-15)).action == 1
     with pytest.raises(TypeError, match="loss function"):
         mc.from_draws([0, 1], np.eye(2), actions=mc.Interval(0, 1))

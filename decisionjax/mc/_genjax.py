@@ -2,8 +2,9 @@
 
 GenJAX's own `simulate` and `generate` drop keyword parameters and mix up axes under `repeat`,
 ignore unknown addresses and miscount vector sites. So this module walks the model itself, and
-leaves all vectorising to `jax.vmap`. It relies on three things that are not public: the handler
-stack, the combinators' fields, and the distribution held in a `tfp_distribution`'s closure.
+leaves all vectorising to `jax.vmap`. It relies on four things that are not public: the handler
+stack, the combinators' fields, the distribution held in a `tfp_distribution`'s closure, and the
+primitive that wraps a density.
 """
 
 import dataclasses
@@ -17,12 +18,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import Literal, get_opaque_trace_state
 from jaxtyping import Array
 
 from decisionjax.mc import _families, _sampling
 from decisionjax.mc._gradients import undifferentiable
 from decisionjax.mc._sites import Address, Site, Sites, spell
+from decisionjax.mc._tracing import bind, constants_of
 
 if (_version := importlib.metadata.version("genjax")) != "1.0.14":
     raise ImportError(
@@ -284,6 +286,24 @@ def _freeze(value: Any) -> Any:
     return jax.lax.stop_gradient(value) if isinstance(value, jax.Array) else value
 
 
+def _inlined(density: Callable[[], Array]) -> Array:
+    """`density()` without GenJAX's own primitive, which hides its code and is new in every trace."""
+    closed = jax.make_jaxpr(density)()
+    values = dict(constants_of(closed))
+
+    def read(var: Any) -> Any:
+        return var.val if isinstance(var, Literal) else values[var]
+
+    for equation in closed.jaxpr.eqns:
+        primitive, operands = equation.primitive, list(map(read, equation.invars))
+        if isinstance(primitive, genjax.pjax.PPPrimitive):
+            results = primitive.impl(*operands, **equation.params)
+        else:
+            results = bind(equation, operands)
+        values.update(zip(equation.outvars, results))
+    return read(*closed.jaxpr.outvars)
+
+
 class _Custom:
     """A site made from a user's own sampler and density, in the shape that `_families` reads."""
 
@@ -292,7 +312,7 @@ class _Custom:
     parameters: Mapping[str, Any] = {}
 
     def __init__(self, site: Any, args: tuple, kwargs: dict) -> None:
-        self.log_prob = lambda value: site.logpdf(value, *args, **kwargs)
+        self.log_prob = lambda value: _inlined(lambda: site.logpdf(value, *args, **kwargs))
         self._draw = genjax.seed(lambda args, kwargs: site.sample(*args, **kwargs))
         self._inputs = args, kwargs
         example = jax.eval_shape(self._draw, jax.random.key(0), args, kwargs)

@@ -110,7 +110,7 @@ def ascend(game: Game, optimizer: Any, max_steps: Any) -> Progress:
     # Every state keeps a little weight, which deters the rule from any huge loss there.
     least = jnp.log(jnp.maximum(game.tol / 100 / loss.n_states, _FAINTEST))
 
-    def step(upper: Array, count: Array, players: _Players) -> _Players:
+    def step(count: Array, players: _Players) -> _Players:
         logits, state, plan, regrets, mean_prior, mean_plan = players
         prior = jax.nn.softmax(logits)
         if loss.smooth or not is_default:
@@ -120,12 +120,11 @@ def ascend(game: Game, optimizer: Any, max_steps: Any) -> Progress:
         risks = game.risks(plan[None])[0]
         # Centred, since optimisers that rescale each coordinate would see only the common part.
         gradient = -unit * (risks - (prior * risks).sum())
-        # The value to minimise is the gap, whose least is 0, as Polyak's step size expects.
-        gap = unit * (jnp.minimum(upper, risks.max()) - (prior * risks).sum()).clip(0)
 
         def local_model(moved: Array) -> Array:
-            # Line searches stall on the Bayes risk's kinks, so they search this instead.
-            return gap + (gradient * (moved - logits) + (moved - logits) ** 2 / 2).sum()
+            # Line searches and Polyak's step stall on the Bayes risk's kinks, so they get this
+            # instead: a bowl with the same slope, whose least is 0.
+            return ((moved - logits + gradient) ** 2).sum() / 2
 
         extras = {"value": local_model(logits), "grad": gradient, "value_fn": local_model}
         updates, state = optimizer.update(gradient, state, logits, **extras)
@@ -151,9 +150,7 @@ def ascend(game: Game, optimizer: Any, max_steps: Any) -> Progress:
         progress, players = state
         # Checks thin out as the run grows, so they stay a small share of it.
         until = jnp.minimum(progress.steps + 20 + progress.steps // 16, max_steps).astype(jnp.int32)
-        players = lax.fori_loop(
-            progress.steps, until, functools.partial(step, progress.best.upper), players
-        )
+        players = lax.fori_loop(progress.steps, until, step, players)
 
         def consider(progress: Progress, pair: tuple[Array, Array]) -> tuple[Progress, None]:
             return improved(game, progress, certified(priors.project(pair[0]), pair[1])), None
