@@ -81,7 +81,7 @@ def versus(peer, ours):
 
 
 def times(ratio):
-    return f"{ratio:.0f}×" if ratio >= 20 else f"{ratio:.1f}×" if ratio >= 1 else f"{ratio:.2f}×"
+    return f"{ratio:.0f}×" if ratio >= 20 else f"{ratio:.1f}×" if ratio >= 1 else f"{ratio:#.2g}×"
 
 
 def mean_ratio(ratios):

@@ -12,15 +12,15 @@ from benchmarks.harness import (
     mean_ratio,
     report,
     timed,
+    times,
     versus,
 )
 from benchmarks.problems import OTHERS, STANDARD, random_table
 
 
 def single_problems():
-    rows = []
-    for title, family in (("first six", STANDARD), ("next six", OTHERS)):
-        ratios = []
+    rows, ratios = [], []
+    for family in (STANDARD, OTHERS):
         for name, make in family.items():
             likelihood, loss = make()
             jax.clear_caches()
@@ -35,13 +35,14 @@ def single_problems():
                 rough = timed(lambda: dj.minimax(problem, solver=climb, tol=1e-4))
                 np.testing.assert_allclose(rough.result.value, ours.result.value, 1e-4)
                 ascent = duration(rough.warm)
-            ratios.append(highs.warm / ours.warm)
+            ratios.append([highs.warm / ours.warm, highs.warm / ours.cold])
             size = " × ".join(f"{n:,}" for n in (*likelihood.shape, loss.shape[1]))
-            times = duration(ours.warm), duration(ours.cold), versus(highs.warm, ours.warm)
-            rows.append([name, size, *times, ascent])
-        rows.append(["**geometric mean**", title, "", "", f"**{mean_ratio(ratios)}**", ""])
-    header = ["problem", "size", "warm", "cold", "faster HiGHS method", "`Ascent` to 1e-4"]
-    report("Minimax problems", header, rows)
+            cells = map(duration, (ours.warm, ours.cold, highs.warm))
+            rows.append([name, size, *cells, *map(times, ratios[-1]), ascent])
+    means = (f"**{mean_ratio(column)}**" for column in zip(*ratios))
+    rows.append(["**geometric mean**", "", "", "", "", *means, ""])
+    header = ["problem", "size", "warm", "cold", "faster HiGHS method", "warm ratio", "cold ratio"]
+    report("Minimax problems", [*header, "`Ascent` to 1e-4"], rows)
 
 
 def many_small():

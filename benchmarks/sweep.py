@@ -132,7 +132,8 @@ def run():
                 + [versus(peers.get(name), ours.warm) for name in names]
                 + [share if kind == "table" else ""]
             )
-        for title, cases in (("first six", ROUND), ("next six", UNEVEN)):
+        groups = {"six round sizes": ROUND, "six uneven": UNEVEN, "all twelve": ROUND + UNEVEN}
+        for title, cases in groups.items():
             means = [
                 mean_ratio(results[case][1][name] / results[case][0].warm for case in cases)
                 for name in names
