@@ -70,6 +70,7 @@ def rare_defects(p):
     return dj.Problem(experiments.binomial(3000, p), np.c_[p > 6e-4, p < 2e-4])
 
 
+@pytest.mark.slow
 def test_a_peak_between_the_scan_points(dtype):
     # The value is that of the test between the two points at which the loss jumps.
     likelihood = stats.binom.pmf(np.arange(20), 3000, [[2e-4], [6e-4]])

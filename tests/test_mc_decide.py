@@ -68,6 +68,7 @@ def test_an_unseen_catastrophe_is_never_settled_wrongly():
 
 
 @pytest.mark.parametrize("as_function", [False, True])
+@pytest.mark.slow
 def test_near_ties_are_settled_wrongly_no_more_often_than_stated(as_function):
     loss = (lambda x, a: x != a) if as_function else 1 - np.eye(2)
 

@@ -49,6 +49,7 @@ SUCCESSES = np.array([0.2, 5, 2e4, 1e8])
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.slow
 def test_poisson_counts_of_any_size(dtype):
     assert_distributed(genjax.poisson, (RATES,), stats.poisson(RATES), dtype)
 
@@ -73,6 +74,7 @@ def test_poisson_counts_of_any_size(dtype):
     ],
     ids=["binomial", "negative", "multinomial", "gamma", "inverse", "chi2", "weibull", "beta"],
 )
+@pytest.mark.slow
 def test_other_families_at_any_size(site, args, reference):
     assert_distributed(site, args, reference, np.float32)
 
@@ -118,6 +120,7 @@ def test_large_observed_counts_weigh_rightly_in_float32(name):
     assert found.value == pytest.approx(exact, abs=0.007)
 
 
+@pytest.mark.slow
 def test_small_concentrations_have_their_slopes(dtype):
     @gen
     def model(t):
@@ -146,6 +149,7 @@ def test_small_concentrations_have_their_slopes(dtype):
         (lambda t: genjax.tfp_distribution(tfd.GeneralizedPareto)(t, t, -0.25), 1.8),
     ],
 )
+@pytest.mark.slow
 def test_families_have_their_slopes(site, exact):
     found = slopes(gen(lambda t: site(t) @ "x"), 2.0, samples=400_000)
     assert found == pytest.approx(exact, rel=0.04)

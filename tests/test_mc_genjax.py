@@ -212,6 +212,7 @@ def test_bad_observations_are_refused(model, observed, message):
         means(model, 1, observed=observed)
 
 
+@pytest.mark.slow
 def test_values_outside_the_support_are_refused():
     sites = {
         "flip": (flip, (0.5,), 1, 2),
@@ -298,6 +299,7 @@ def test_custom_distributions():
     assert abs(jax.grad(lambda chance: means(toss, 1, args=(chance,)).value)(0.3) - 1) < 0.05
 
 
+@pytest.mark.slow
 def test_gradients_through_discrete_draws_match_enumeration(dtype):
     def estimate(belief):
         options = {"states": FRESH, "observed": {"sniff": True}, "samples": 200_000}

@@ -179,10 +179,12 @@ def assert_slopes(family, differentiate, order=1):
     np.testing.assert_allclose(differentiate(estimates)(0.5), exact, rtol=0.02, atol=0.015)
 
 
+@pytest.mark.slow
 def test_kinks_have_their_slopes(dtype):
     assert_slopes(kinks, jax.jacrev)
 
 
+@pytest.mark.slow
 def test_smooth_models_have_their_slopes():
     def batched(function):
         return lambda t: jax.jit(jax.vmap(jax.jacfwd(function)))(jnp.array([t, 1.0]))[0]

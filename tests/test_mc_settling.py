@@ -175,6 +175,7 @@ def test_data_that_point_to_a_rare_state_hold_up_the_verdict(kind, chance, as_fu
 
 @needs_genjax
 @pytest.mark.slow
+@pytest.mark.slow
 def test_genjax_sites_are_probed_too():
     from genjax import flip, gen, normal, poisson
 
@@ -251,6 +252,7 @@ def counts(key):
         slow(lambda k: gaussian(k, 0.0), lambda x, a: x + a, [1.0, 0.0], 1),
     ],
 )
+@pytest.mark.slow
 def test_ordinary_decisions_settle_soon(model, loss, actions, right):
     def decide(key):
         stored = jax.vmap(model)(random.split(key, 4000))
@@ -267,6 +269,7 @@ def test_ordinary_decisions_settle_soon(model, loss, actions, right):
 
 
 @needs_genjax
+@pytest.mark.slow
 @pytest.mark.slow
 def test_ordinary_conditioned_models_settle():
     from genjax import beta, binomial, flip, gen, half_normal, normal

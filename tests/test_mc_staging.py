@@ -225,6 +225,7 @@ def test_callbacks_are_told_apart():
     assert [mean(constant(number)) for number in (1.0, 2.0)] == [1, 2]
 
 
+@pytest.mark.slow
 def test_old_executables_are_freed():
     def live():
         gc.collect()

@@ -42,6 +42,7 @@ def test_two_states(dtype, origin, cost):
     assert "The rule randomises at readings from" in str(solution)
 
 
+@pytest.mark.slow
 def test_a_set_of_priors(dtype):
     problem = dj.Problem(experiments.normal([0, 1]), [[0, 1], [1, 0]])
     priors, cut = dj.priors.box([0.7, 0], [1, 0.3]), 0.5 + np.log(7 / 3)

@@ -60,6 +60,7 @@ def test_two_states(dtype):
 
 
 @pytest.mark.parametrize("kind", ["table", "zero-one", "pinball"])
+@pytest.mark.slow
 def test_generated_problems(dtype, kind):
     rng = np.random.default_rng(0)
     for _ in range(4):
@@ -109,6 +110,7 @@ def test_short_or_uneven_nodes_are_refused(nodes):
         experiments.normal([0, 1], nodes=nodes)
 
 
+@pytest.mark.slow
 def test_far_means_keep_their_digits(dtype):
     near(dj.bayes_risk(naming([0, 1000.1, 1001.3]), [0, 0.5, 0.5]), norm.cdf(-0.6))
     far = naming([1e9, 1e9 + 1])
@@ -120,6 +122,7 @@ def test_far_means_keep_their_digits(dtype):
     near(dj.risk(median, dj.bayes_rule(median, EVEN)), norm.cdf(-0.5))
 
 
+@pytest.mark.slow
 def test_a_rule_is_scored_on_other_states(dtype):
     rule = dj.bayes_rule(naming([0, 1]), [0.7, 0.3])
     theta, cut = np.array([-1, 0.5, 2.2]), 0.5 + np.log(7 / 3)
@@ -132,6 +135,7 @@ def test_a_rule_is_scored_on_other_states(dtype):
     near(dj.risk(shifted, dj.bayes_rule(signs, [EVEN, EVEN]))[1], expected, 4e-6)
 
 
+@pytest.mark.slow
 def test_derivatives_follow_the_switch(x64):
     problem = naming([0, 1])
 
@@ -155,6 +159,7 @@ def test_derivatives_follow_the_switch(x64):
     near(jax.grad(by_gap)(1.3), jax.grad(lambda gap: gap * exact(0.3, gap)[0])(1.3))
 
 
+@pytest.mark.slow
 def test_a_count_beside_the_reading(dtype):
     p, count = np.array([0.3, 0.6]), np.arange(5)
     for order in (1, -1):
@@ -168,6 +173,7 @@ def test_a_count_beside_the_reading(dtype):
         near(dj.risk(problem, lambda x, o=order, c=cuts: x[::o][0] > c[x[::o][1]]), expected)
 
 
+@pytest.mark.slow
 def test_two_readings(dtype):
     def plane(x, y):
         both = experiments.product(experiments.normal(x), experiments.normal(y))
@@ -182,6 +188,7 @@ def test_two_readings(dtype):
     near(dj.bayes_risk(plane(np.cos(angles), np.sin(angles)), np.ones(3) / 3), 1 - right)
 
 
+@pytest.mark.slow
 def test_a_function_of_two_readings():
     both = experiments.product(experiments.normal([0, 1]), experiments.normal([0.5, 0]))
     risks = dj.risk(dj.Problem(both, losses.zero_one(2)), lambda x: x[0] > x[1])
@@ -235,6 +242,7 @@ def test_arrays_over_the_nodes(dtype):
     near(dj.risk(dj.Problem(reading, losses.squared([0, 1])), reading.outcomes / 2), [0.25, 0.5])
 
 
+@pytest.mark.slow
 def test_derivatives_in_a_function_are_right_or_refused(x64):
     problem = dj.Problem(experiments.normal([0, 2]), losses.squared([0, 2]))
     near(jax.grad(lambda c: dj.risk(problem, lambda x: c * x)[1])(0.5), 1 - 4, 1e-5)

@@ -100,6 +100,7 @@ def test_tiny_limits(dtype, make):
         assert float(always_eat.value) == pytest.approx(huge * limit, TOL[dtype])
 
 
+@pytest.mark.slow
 def test_sets_that_are_nearly_empty(dtype):
     rows, limits = [[1, 0.66667, 0, 2], [0, 1, 3, 0]], [0.5, 1.5]
     problem, point = dj.Problem(None, [[0], [2], [2], [0]]), dj.priors.linear(rows, limits)
@@ -121,6 +122,7 @@ def near_twins(seed):
 @pytest.mark.parametrize(
     "seeds", [[600], pytest.param(range(500, 800), marks=pytest.mark.slow)], ids=["one", "many"]
 )
+@pytest.mark.slow
 def test_near_twins(x64, seeds):
     for seed in seeds:
         solution = dj.minimax(dj.Problem(*near_twins(seed)), throw=False)

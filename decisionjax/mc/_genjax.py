@@ -287,7 +287,7 @@ def _freeze(value: Any) -> Any:
 
 
 def _inlined(density: Callable[[], Array]) -> Array:
-    """`density()` without GenJAX's own primitive, which hides its code and is new in every trace."""
+    """`density()` without GenJAX's own primitive, which hides its code and is new each time."""
     closed = jax.make_jaxpr(density)()
     values = dict(constants_of(closed))
 

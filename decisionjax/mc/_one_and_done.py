@@ -15,7 +15,7 @@ from decisionjax._pytree import pytree
 from decisionjax.mc._blocks import FiniteLoss
 from decisionjax.mc._decide import count, prepare, raise_fault
 from decisionjax.mc._engine import Fault
-from decisionjax.mc._interval import Interval
+from decisionjax.mc._interval import Interval, RealLoss
 from decisionjax.mc._sources import ModelSource
 from decisionjax.mc._staging import compiled
 from decisionjax.mc._table import Table
@@ -87,6 +87,7 @@ def majority(
     if isinstance(actions, Interval):
         raise TypeError("majority needs a finite set of actions to vote on, not an Interval.")
     source, read, _ = prepare(model, loss, key, args, None, states, actions)
+    assert not isinstance(read, RealLoss)
     action, fault = _vote(source, read, np.arange(count("samples", samples), dtype=np.uint32))
     if not is_traced(fault):
         raise_fault(np.asarray(fault), source)
