@@ -118,6 +118,7 @@ def bayes_rule(problem: Problem, prior: Any) -> Rule:
     rules out, the action is the best for the states that can produce it, weighted equally.
     """
     priors = _per_observation(problem, prior)
+    problem.parts.loss.require_room_for_actions()
     return rule_for(problem, _bayes_rule(problem, priors), mixed=False, prior=priors)
 
 
@@ -128,7 +129,9 @@ def predictive(problem: Problem, prior: Any) -> Float[Array, "... observation"]:
 
 def decompose(problem: Problem, prior: Any) -> Decomposition:
     """What each observation contributes to the Bayes risk."""
-    pieces = _decompose(problem, _per_observation(problem, prior))
+    priors = _per_observation(problem, prior)
+    problem.parts.loss.require_room_for_actions()
+    pieces = _decompose(problem, priors)
     return replace(pieces, observation_labels=problem.observations, action_labels=problem.actions)
 
 

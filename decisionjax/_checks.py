@@ -31,9 +31,16 @@ def as_numbers(value: Any, name: str, *, copy: bool = True) -> Numbers:
         array = np.asarray(array)
         if array.dtype.kind in "USTcMm" or (array.ndim == 0 and array.item() is None):
             raise TypeError(f"got {array.dtype.name if array.ndim else repr(array.item())}")
-        return array.astype(np.float64, copy=copy)
+        numbers = array.astype(np.float64, copy=copy)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a rectangular array of real numbers: {error}") from None
+    is_huge = array.dtype.kind in "iu" and array.size > 1 and abs(numbers).min() > 2**53
+    if is_huge and 0 < np.ptp(array) < 1e6 * np.spacing(abs(numbers).max()):
+        raise ValueError(
+            f"{name} runs from {array.min()} to {array.max()}, whose differences float64 cannot "
+            "hold; subtract an offset"
+        )
+    return numbers
 
 
 def as_count(value: Any, name: str, least: int = 1) -> int:

@@ -71,7 +71,8 @@ def unpack(value: Any, name: str) -> Labelled:
     if isinstance(value, Mapping):
         return _nested(list(value.values()), labels_of(list(value)), name)
     if isinstance(value, list | tuple | collections.deque):
-        return _nested(value, getattr(value, "_fields", None), name)
+        found = _nested(value, getattr(value, "_fields", None), name)
+        return found._replace(labels=(found.labels[0] or _series_names(value), *found.labels[1:]))
     if (fields := columns(value)) is not None:
         return _frame(fields, name)
     if _is_positional(value):
@@ -164,6 +165,14 @@ def _nested(items: Sequence[Any], keys: Labels, name: str) -> Labelled:
     # NumPy would keep an array of one object as an entry.
     arrays = [x.item() if x.dtype == object and x.ndim == 0 else x for x in arrays]
     return Labelled(_stack(arrays, name), (keys, *model.labels), (None, *model.names))
+
+
+def _series_names(items: Sequence[Any]) -> Labels:
+    """The names of rows taken from a frame, which pandas too would make an index of."""
+    if len(items) < 2 or not all(is_instance(item, "pandas", "Series") for item in items):
+        return None
+    names = labels_of([item.name for item in items])
+    return names if None not in names and len(set(names)) == len(names) else None
 
 
 def _coordinate(value: Any, dim: Hashable, name: str) -> Labels:

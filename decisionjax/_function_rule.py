@@ -1,6 +1,7 @@
 """Rules that are written as `function(reading) -> action`."""
 
 import contextlib
+import copy
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,42 +18,54 @@ from decisionjax._checks import (
     require_distributions,
     require_finite,
 )
-from decisionjax._labels import positions
+from decisionjax._containers import unpack
+from decisionjax._labels import align, positions
 from decisionjax._matching import listing
 from decisionjax._problem import Problem
 from decisionjax._readings.line import factors, table_of
 from decisionjax.experiments._base import Experiment
-from decisionjax.experiments._normal import Binned
 from decisionjax.experiments._product import Product
 from decisionjax.experiments._tables import Repeated
 
+# How far into a bin its first reading lies, as a share of its width.
+_INSET = 1e-4
+
 
 class FunctionRule:
-    """A user's function, applied to arrays of readings: vectorised if JAX can trace it.
+    """A user's function, applied to arrays of readings: vectorised if JAX can trace it."""
 
-    A binned factor is read near the bottom of each bin, but the one at `high_in` near the top.
-    """
-
-    def __init__(
-        self, problem: Problem, function: Callable[[Any], Any], high_in: Any = None
-    ) -> None:
+    def __init__(self, problem: Problem, function: Callable[[Any], Any]) -> None:
         self.problem, self.function = problem, function
+        experiment = problem.parts.experiment
+        self.tables = [table_of(factor) for factor in factors(experiment)]
         self.outcomes: list[Any] = [
-            None if factor.is_continuous else _outcomes(table_of(factor), place == high_in)
-            for place, factor in enumerate(factors(problem.parts.experiment))
+            None if table.is_continuous else table.readings(_INSET) for table in self.tables
         ]
-        example = [np.zeros(1, float if own is None else int) for own in self.outcomes]
-        self.is_traceable = False
         self.parameters: list[Any] = []  # The traced values that the function closes over.
         self.is_mixed = False  # Whether it gives probabilities; known once it has been called.
-        self.labels = None if problem.parts.experiment.is_continuous else problem.observations
-        if self.labels is None:
+        self.labels = None if experiment.is_continuous else problem.observations
+        self.is_traceable = False
+        example = [np.zeros(1, float if own is None else int) for own in self.outcomes]
+        # Integers wrap, so counts are floats unless the function needs them whole.
+        for in_floats in (True, False) if self.labels is None else ():
+            self.in_floats = in_floats
             with contextlib.suppress(TypeError, ValueError, LookupError, AttributeError):
                 closure = jax.make_jaxpr(lambda *x: self._vectorised(*x))(*example).consts
                 self.is_traceable, self.parameters = True, list(filter(is_traced, closure))
+                break
 
-    def _reading(self, parts: Sequence[Any]) -> Any:
-        return _nested(self.problem.parts.experiment, iter(parts))
+    def _act(self, reading: Any) -> Any:
+        result = self.function(reading)
+        if isinstance(result, jax.Array | np.generic | numbers.Number | str):
+            return result
+        found = unpack(result, "the rule's result")
+        if not any(found.labels) or self.problem.n_actions is None:
+            return result
+        actions = self.problem.actions or range(self.problem.n_actions)
+        return align(found.values, found.labels[-1], actions, "the rule's result", -1)
+
+    def _act_on(self, parts: Sequence[Any]) -> Any:
+        return self._act(_nested(self.problem.parts.experiment, iter(parts)))
 
     def _shown(self, columns: Sequence[Numbers]) -> list[Numbers]:
         return [
@@ -61,46 +74,67 @@ class FunctionRule:
         ]
 
     def _vectorised(self, *columns: Numbers) -> Any:
-        return jax.vmap(lambda *parts: jnp.asarray(self.function(self._reading(parts))))(
-            *self._shown(columns)
-        )
+        shown = [x.astype(float) if self.in_floats else x for x in self._shown(columns)]
+        return jax.vmap(lambda *parts: jnp.asarray(self._act_on(parts)))(*shown)
 
     def _one_by_one(self, *columns: np.ndarray) -> list[Any]:
         if self.labels is not None:
             flat = np.ravel_multi_index(columns, [len(own) for own in self.outcomes])
-            return [self.function(self.labels[i]) for i in flat]
+            return [self._act(self.labels[i]) for i in flat]
         if is_traced(columns, self.outcomes):
             raise TypeError(
                 "the rule must be a function that JAX can trace, as the problem is traced or has "
                 "two unbinned readings; replace `if` with jnp.where, and return numbers"
             )
         rows = zip(*(x.tolist() if x.ndim == 1 else x for x in self._shown(columns)))
-        return [self.function(self._reading(parts)) for parts in rows]
+        return [self._act_on(parts) for parts in rows]
+
+    def _exactly(self, *columns: np.ndarray) -> Any:
+        """In Python's arithmetic if that is quick enough: XLA's puts 3 / 10 above 0.3."""
+        with contextlib.suppress(ArithmeticError, AttributeError, TypeError):  # It needs arrays.
+            (first,) = self._one_by_one(*(column[:1] for column in columns))
+            if len(columns[0]) <= (2**12 if isinstance(first, jax.Array) else 2**20):
+                return np.array(self._one_by_one(*columns))
+        return on_host(self._vectorised(*columns))
 
     def __call__(self, *columns: Numbers) -> Numbers:
         """The checked actions or probabilities, for a real reading or an index of each factor."""
         columns = namespace(columns).broadcast_arrays(*columns)
         flat = [column.ravel() for column in columns]
-        results = on_host(self._vectorised(*flat)) if self.is_traceable else self._one_by_one(*flat)
+        if not self.is_traceable:
+            results = self._one_by_one(*flat)
+        elif is_traced(flat, self.outcomes, self.parameters) or self.is_continuous:
+            results = on_host(self._vectorised(*flat))
+        else:
+            with jax.enable_x64(True), jax.ensure_compile_time_eval():
+                results = self._exactly(*flat)
         held = _checked(self.problem, results)
         self.is_mixed = held.ndim > 1 and self.problem.n_actions is not None
         return held.reshape(*columns[0].shape, *held.shape[1:])
 
+    @property
+    def is_continuous(self) -> bool:
+        return self.problem.parts.experiment.is_continuous
 
-def _outcomes(table: Any, high: bool) -> Numbers:
-    if not isinstance(table, Binned):
-        return table.outcomes
-    edges, xp = table.edges, namespace(table.edges)
-    span = edges[-1:] - edges[:1] + 1
-    edges = xp.concatenate([edges[:1] - span, edges, edges[-1:] + span])
-    return edges[:-1] + xp.diff(edges) * (1 - 1e-4 if high else 1e-4)
+    def rereadings(self) -> Iterator["FunctionRule"]:
+        """The function read further into the bins of each factor that has any."""
+        is_cheap = not (self.is_continuous or is_traced(self.outcomes, self.parameters))
+        count = np.clip(2**12 // self.problem.n_observations, 4, 128) if is_cheap else 4
+        for place, table in enumerate(self.tables):
+            for share in np.linspace(_INSET, 1 - _INSET, count)[1:] if table.has_bins else ():
+                other = copy.copy(self)
+                other.outcomes = list(self.outcomes)
+                other.outcomes[place] = table.readings(share)
+                yield other
 
 
 def _nested(experiment: Experiment, parts: Iterator[Any]) -> Any:
     if isinstance(experiment, Repeated):
         return _nested(experiment.base, parts)
     if isinstance(experiment, Product):
-        return tuple(_nested(factor, parts) for factor in experiment.factors)
+        readings = (_nested(factor, parts) for factor in experiment.factors)
+        pairs = zip(readings, experiment.labels)
+        return tuple(own if labels is None else labels[own] for own, labels in pairs)
     return next(parts)
 
 
@@ -127,10 +161,3 @@ def _checked(problem: Problem, results: Any) -> Numbers:
         require(matches.any(1), results, name, f"it must be one of {listing(problem.actions)}")
         return namespace(matches).where(matches.any(1), matches.argmax(1), -1)
     return as_indices(results, count, name)
-
-
-def readings_of(problem: Problem, function: Callable[[Any], Any]) -> list[FunctionRule]:
-    """The function read low in every bin, then high in each binned factor's."""
-    tables = map(table_of, factors(problem.parts.experiment))
-    binned = [place for place, table in enumerate(tables) if isinstance(table, Binned)]
-    return [FunctionRule(problem, function, place) for place in (None, *binned)]

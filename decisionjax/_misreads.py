@@ -14,25 +14,34 @@ from decisionjax._arrays import Numbers, is_traced
 from decisionjax._checks import place, sum_room
 from decisionjax._containers import is_instance, unpack
 from decisionjax._labels import Labels, arranged, read_table, require_not_dict
+from decisionjax._matching import listing
 
 
 def _words(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])({pattern})(?![a-z])")
 
 
-_SEEN = _words(r"predict\w*|preds?|classified|^(observation|action|decision|forecast)s?$")
+_SEEN = _words(r"predict\w*|preds?|classified|y?hat|^(observation|action|decision|forecast)s?$")
 _TRUE = _words(r"actuals?|true|truth|reference|gold|^(state|target)s?$")
+# A loss's axes have all sorts of names, such as "target", so only these are evidence alone.
+_PLAIN = _words(r"^(pred\w*|actual|true|truth|state|action|decision)s?([ _](class|label)e?s?)?$")
+_CHANCE = _words(r"^(prior|prob|probability|probabilities|prior probability|chance)$")
+_COUNT = _words(r"^((row |grand )?(total|sum)|support)$")
 _TOTAL = _words(r"(sub|grand|row|col)?(total|sum)s?|^(all|overall|margin|support|σ)$")
 _MEAN = _words(r"^(all|overall|(grand )?total|mean|(macro |weighted )?(avg|average))$")
 _SCORE = _words(r"recall|precision|sensitivity|specificity|accuracy|f1|[pn]pv|[tf][pn]r")
-_SUMMARY = re.compile("|".join(words.pattern for words in (_TOTAL, _MEAN, _SCORE)))
+_SUMMARY = re.compile("|".join(words.pattern for words in (_TOTAL, _MEAN, _SCORE, _CHANCE)))
 _HEADINGS = ("state", "states", "actual", "truth", "class", "label", "theta", "θ", "hypothesis")
 
 
 def _says(words: re.Pattern[str], label: Hashable) -> bool:
     if isinstance(label, tuple):
         return any(_says(words, level) for level in label)
-    return isinstance(label, str) and words.search(label.lower()) is not None
+    return isinstance(label, str) and words.search(_in_words(label)) is not None
+
+
+def _in_words(label: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])", " ", label).lower()
 
 
 def read_state_table(table: Any, name: str, across: str) -> tuple[Numbers, Labels, Labels, Any]:
@@ -42,14 +51,60 @@ def read_state_table(table: Any, name: str, across: str) -> tuple[Numbers, Label
     if is_instance(table, "xarray", "DataArray") or is_instance(table, "xarray", "Dataset"):
         found = arranged(found, "state", across)  # Its dimensions have no order to speak of.
     down, along = (None, None, *found.names)[-2:]
-    if _truth(down) < _truth(along) and not (_truth(down) == 0 and "state" in str(down).lower()):
+    roles = _truth(down), _truth(along)
+    is_plain = across != "action" or 0 not in roles or _says(_PLAIN, (down, along))
+    if roles[0] < roles[1] and is_plain and not (roles[0] == 0 and "state" in str(down).lower()):
         raise _transposed(name, f"its rows are named {down!r} and its columns {along!r}")
     numbers, rows, columns = read_table(found, name, ("state", across))
+    if _shared_truth(rows) < _shared_truth(columns) and roles[0] <= roles[1]:
+        down, along = (listing(own[:2]) if own else "unlabelled" for own in (rows, columns))
+        raise _transposed(name, f"its rows are {down} and its columns {along}")
+    _require_no_state_column(numbers, name, rows, columns, across)
     return numbers, rows, columns, (down, along)
 
 
 def _truth(axis: Hashable) -> int:
-    return -1 if _says(_SEEN, axis) else _says(_TRUE, axis)
+    """By its first telling word: 1 for a name of the states, -1 for what is seen or done."""
+    if isinstance(axis, tuple):
+        return next(filter(None, map(_truth, axis)), 0)
+    text = _in_words(axis) if isinstance(axis, str) else ""
+    found = [
+        (m.start(), role) for role, words in ((-1, _SEEN), (1, _TRUE)) if (m := words.search(text))
+    ]
+    return min(found)[1] if found else 0
+
+
+def _shared_truth(labels: Labels) -> int:
+    """The role that every label gives its axis, as "Predicted 0" and "Predicted 1" do."""
+    roles = set(map(_truth, (labels or ())[:16]))
+    return roles.pop() if len(roles) == 1 and len(labels or ()) > 1 else 0
+
+
+def _require_no_state_column(
+    table: Numbers, name: str, rows: Labels, columns: Labels, across: str
+) -> None:
+    """Refuse a column of numbers that names the states, as `reset_index` leaves."""
+    if not columns or not isinstance(columns[0], str) or len(columns) < 2 or not _is_judged(table):
+        return
+    count = len(table)
+    is_bare = rows in (None, tuple(range(count)))
+    for i, label in enumerate(columns[:3]):
+        values = np.unique(table[:, i])
+        if not isinstance(label, str) or len(values) < max(count, 2):
+            continue
+        is_counter = values[0] in (0, 1) and (np.diff(values) == 1).all()
+        evidence = [
+            label.lower() in ("state", "states", "theta", "θ", "hypothesis"),
+            is_counter and label.lower() in (*_HEADINGS, "index"),
+        ]
+        if i == 0 and is_bare and len(columns) > 2:
+            evidence.append(is_counter and across != "action" and table[:, 1:].sum(1).min() >= 1)
+            evidence.append(all(isinstance(other, int | float) for other in columns[1:]))
+        if any(evidence):
+            raise ValueError(
+                f"{name} column {label!r} seems to name the states; make it the rows' labels, as "
+                "set_index does, or if it belongs, label the rows and rename it"
+            )
 
 
 def names_an_axis(text: str) -> bool:
@@ -112,6 +167,13 @@ def _require_no_margin(
         beside_rest = np.vstack([lines[i], rest])
         if _says(_TOTAL, own[i]) and (_sums_others(lines, i) or _sums_others(beside_rest, 0)):
             raise _extra(name, kind, i, own, "is the sum of the others", "rename it")
+        is_chances = lines[i].min() >= 0 and np.isclose(lines[i].sum(), [1, 100], 0.02).any()
+        if _says(_CHANCE, own[i]):
+            if is_chances:
+                raise _extra(name, kind, i, own, "looks like a prior", "rename it")
+            continue
+        if is_likelihood and _says(_COUNT, own[i]) and (lines[i] >= rest.sum(0)).all():
+            raise _extra(name, kind, i, own, "looks like a count of cases", "rename it")
         # Margins of shares or of means are averages. So may an honest action be.
         could_be_mean = own[i] in across or (
             is_likelihood and (kind == "row" or np.allclose(lines.sum(1), 1))
@@ -154,6 +216,9 @@ def require_plain_counts(table: Numbers, rows: Labels, columns: Labels) -> None:
     if (derived := _derived_column(table)) is not None:
         what = "looks computed from the counts beside it"
         raise _extra("likelihood", "column", derived, columns, what, _AS_SHARES)
+    if (extra := _beside_shares(table, step)) is not None:
+        what = "stands beside shares that already make a whole"
+        raise _extra("likelihood", "column", extra, columns, what, _AS_SHARES)
     if (level := _column_level(table, step)) is not None:
         raise ValueError(
             f"likelihood row {place([int(np.argmax(abs(totals - level)))], [rows])} sums to "
@@ -206,6 +271,18 @@ def _derived_column(table: np.ndarray) -> int | None:
             candidates = np.stack([actual, *scores, *100 * scores, 1 - scores[0], *errors])
             matches = (abs(candidates - column) <= 0.501 * step).all(1).any()
             if matches and np.log10(column / (step or 1) + 1).sum() > 3:
+                return index
+    return None
+
+
+def _beside_shares(table: np.ndarray, step: float) -> int | None:
+    """A first or last column without which every row sums to 1 or to 100."""
+    width = table.shape[1]
+    for index in (0, width - 1) if width > 2 else ():
+        rest = table.sum(1) - table[:, index]
+        for level in (1, 100) if step < 1 else (100,):
+            is_whole = abs(rest - level).max() <= min(step * (width - 1) / 2, level / 50)
+            if is_whole and table[:, index].min() > level / 20:
                 return index
     return None
 

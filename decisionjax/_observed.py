@@ -159,5 +159,6 @@ def decide(problem: Problem, prior: Any, observation: Any = None, *, index: Any 
     'eat'
     """
     width = placed(problem).loss.n_actions or 1
+    problem.parts.loss.require_room_for_actions()
     decision = _checked(decide_at, width, problem, prior, observation, index)
     return replace(decision, actions=problem.actions)

@@ -19,6 +19,7 @@ from decisionjax._arrays import (
 )
 from decisionjax._float64 import in_float64
 from decisionjax._problem import Parts, Problem, placed
+from decisionjax._readings.line import is_spread
 
 
 class Kernel:
@@ -63,7 +64,8 @@ class Kernel:
         narrow, traced = parts(), is_traced(given, arrays)
         if traced or count >= MANY_ROWS:
             rough = self.compiled(narrow, *arrays, option)
-            if not (given.loss.is_extreme or is_faint(rough)):
+            is_coarse = given.experiment.is_continuous and is_spread(given.experiment)
+            if not (given.loss.is_extreme or is_coarse or is_faint(rough)):
                 return rough
         arrays = jax.tree.map(_widened, arrays)
         if traced:

@@ -16,13 +16,13 @@ from decisionjax._batch import are_distributions
 from decisionjax._checks import require_fits
 from decisionjax._float64 import in_float64
 from decisionjax._frozen import dependence, frozen
-from decisionjax._function_rule import FunctionRule, readings_of
+from decisionjax._function_rule import FunctionRule
 from decisionjax._kernels import floor_risk, prior_tile
 from decisionjax._problem import Parts, Problem, placed
 from decisionjax._pytree import replace
 from decisionjax._readings.bayes import rule_excess
 from decisionjax._readings.functions import function_excess
-from decisionjax._readings.line import binned, factors, read_alike, real_readings
+from decisionjax._readings.line import binned, factors, is_spread, read_alike, real_readings
 from decisionjax._rule import Rule, as_actions, as_rule_array, is_mapped
 from decisionjax._tiles import folds_vmap, map_rows
 from decisionjax.experiments._tables import Dense, exponentiated
@@ -129,6 +129,8 @@ def unbinned_risk(problem: Problem, rule: Any) -> Float[Array, "... state"]:
     is_computed = isinstance(rule, Rule) and rule.reader is not None
     if is_computed and is_mapped(rule):
         return jax.vmap(functools.partial(unbinned_risk, problem))(rule)
+    if default_float() == np.float32 and is_spread(experiment) and not is_traced(problem, rule):
+        return in_float64(lambda: unbinned_risk(problem, rule).astype(np.float32))
     if is_computed and read_alike(experiment, rule.reader):
         if rule.posterior is not None:
             return _posterior_risk(problem, rule)
@@ -202,13 +204,14 @@ def _is_far(reading: Any) -> bool:
 
 
 def function_risk(problem: Problem, function: Callable[[Any], Any]) -> Float[Array, " state"]:
-    risks, *others = (_one_function_risk(problem, act) for act in readings_of(problem, function))
-    for other in others:
-        agree = jnp.allclose(risks, other, 1e-6, 0)
+    act = FunctionRule(problem, function)
+    risks = _one_function_risk(problem, act)
+    for reread in act.rereadings():
+        agree = jnp.allclose(risks, _one_function_risk(problem, reread), 1e-6, 0)
         if not is_traced(agree) and not agree:
             raise ValueError(
                 "the rule tells apart readings in one bin, but the problem sees only the bin; "
-                "put an edge where the rule changes, or leave edges= out"
+                "put an edge where the rule changes, or leave out edges= or max_count="
             )
         risks = spoil(risks, agree)
     return risks

@@ -125,3 +125,17 @@ def test_huge_losses_change_nothing(dtype):
 def test_refused(build, bounds, message):
     with pytest.raises(ValueError, match=message):
         dj.minimax_continuous(build, bounds)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("null", "bounds"), [(0.3, (0, 1)), (0.37, (0.1, 0.8))])
+def test_a_point_null_is_seen(dtype, null, bounds):
+    def testing(p):
+        return dj.Problem(experiments.binomial(10, p), np.c_[abs(p - null) > 0.2, p == null])
+
+    solution = dj.minimax_continuous(testing, bounds, throw=False)
+    three = dj.minimax(testing(np.array([null - 0.2 - 1e-9, null, null + 0.2 + 1e-9])))
+    assert (
+        solution.lower <= three.upper + 1e-7 and three.lower <= solution.upper < three.upper + 1e-6
+    )
+    assert solution.converged or dtype == np.float32  # Which cannot hold the null as an atom.

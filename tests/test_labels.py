@@ -205,3 +205,35 @@ def test_linear_constraints_are_matched_by_name():
     matrix = pl.DataFrame({"name": ["s", "f"], "stale": [1, 0], "fresh": [0, 1]})
     allowed = dj.priors.linear(matrix, {"f": 0.9, "s": 0.2})
     close(dj.worst_case(PROBLEM, [0, 0], allowed).prior, [0.8, 0.2])
+
+
+SMELLS = pd.DataFrame([[0.8, 0.2], [0.3, 0.7]], ["fresh", "stale"], ["fine", "off"])
+MEALS = pd.DataFrame([[0, 3], [10, 1]], ["fresh", "stale"], ["eat", "compost"])
+
+
+@pytest.mark.parametrize("container", [dict, pd.Series])
+def test_a_functions_lottery_is_matched_by_label(container):
+    for likelihood in (SMELLS, SMELLS.to_numpy()):
+        problem = dj.Problem(likelihood, MEALS)
+        assert dj.risk(problem, lambda _: container({"compost": 1, "eat": 0})).tolist() == [3, 1]
+
+
+def test_a_products_factors_keep_their_labels():
+    grades = pd.DataFrame([[0.5, 0.3, 0.2], [0.1, 0.2, 0.7]], SMELLS.index, [1, 2, 3])
+    problem = dj.Problem(dj.experiments.product(grades, SMELLS[::-1]), MEALS)
+    for seen in ((1, "off"), (1, 1)):
+        assert dj.posterior(problem, [0.5, 0.5], seen)[0] == pytest.approx(0.1 / 0.17)
+    rule = dj.bayes_rule(problem, [0.5, 0.5])
+    assert (rule((1, "fine")), rule((3, "off"))) == (0, 1)
+    risks = dj.risk(problem, lambda seen: "eat" if seen == (1, "fine") else "compost")
+    assert risks.tolist() == pytest.approx([0.6 * 3, 0.03 * 10 + 0.97])
+    with pytest.raises(ValueError, match="not among the labels 1, 2, 3"):
+        dj.posterior(problem, [0.5, 0.5], (0, "off"))
+
+
+def test_rows_of_a_frame_and_an_index_keep_their_labels():
+    tabulated = dj.losses.tabulate(lambda s, a: MEALS.loc[s, a], MEALS.index[::-1], MEALS.columns)
+    for loss in ([MEALS.loc["stale"], MEALS.loc["fresh"]], tabulated):
+        assert dj.bayes_risk(dj.Problem(SMELLS, loss), [0.9, 0.1]) == pytest.approx(0.91)
+    with pytest.raises(ValueError, match="unknown label 'eat'"):
+        dj.Problem(SMELLS, [MEALS["eat"], MEALS["compost"]])

@@ -313,3 +313,14 @@ def test_generated_problems(dtype, seed):
         check(rng, *case, jax.jit(everything), roundings)
     if dtype is np.float32 and seed % 3 == 0:
         check(rng, *case, everything, roundings)
+
+
+def test_offsets_that_would_round_an_answer_away_are_refused(dtype):
+    days = dj.Problem(None, dj.losses.absolute([20240101, 20240103]))
+    if dtype == np.float64:
+        assert dj.decide(days, [0.6, 0.4]).action == 20240101
+    for call in (dj.decide, dj.bayes_rule, dj.decompose) if dtype == np.float32 else ():
+        with pytest.raises(ValueError, match="cannot hold the actions"):
+            call(days, [0.6, 0.4])
+    with pytest.raises(ValueError, match="subtract an offset"):
+        dj.Problem(None, np.array([[0, 3], [10, 1]]) + 10**17)

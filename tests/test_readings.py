@@ -271,3 +271,50 @@ def test_functions_of_finite_observations(dtype):
         dj.risk(binned, lambda x: x > 1)
     with pytest.raises(ValueError, match="one action or 2 probabilities"):
         dj.risk(binned, lambda x: jnp.zeros(3))
+
+
+def test_counts_do_not_wrap_in_a_function(dtype):
+    n, p = 200, np.array([[0.5, 0.5], [0.5, 0.65]])
+
+    def chi_square(x):
+        margins = n * n * (x[0] + x[1]) * (2 * n - x[0] - x[1])
+        return 2 * n * (x[0] * (n - x[1]) - x[1] * (n - x[0])) ** 2 > 3.84 * margins
+
+    arms = experiments.product(*(experiments.binomial(n, arm) for arm in p))
+    counts = np.indices((n + 1, n + 1)).reshape(2, -1)
+    rejects = np.asarray(arms) @ chi_square(counts)
+    near(dj.risk(dj.Problem(arms, losses.zero_one(2)), chi_square), [rejects[0], 1 - rejects[1]])
+    powers, x = (
+        dj.Problem(experiments.binomial(100, p[1]), losses.squared(p[1] ** 10)),
+        np.arange(101),
+    )
+    expected = (powers.likelihood * ((x / 100) ** 10 - p[1, :, None] ** 10) ** 2).sum(1)
+    near(dj.risk(powers, lambda x: x**10 / 100.0**10), expected, 1e-9)
+    near(dj.risk(powers, lambda i: jnp.asarray(x / 100)[i] ** 10), expected, 1e-9)
+    shares = dj.Problem(experiments.binomial(10, p[1]), [[0, 1]] * 2)
+    near(dj.risk(shares, lambda x: x / 10 > 0.3), binom.sf(3, 10, p[1]))
+
+
+@pytest.mark.parametrize(
+    ("reading", "rule"),
+    [
+        (experiments.normal([0, 3], edges=[0]), lambda x: x > 1.645),
+        (experiments.normal([0, 3], edges=[1.96]), lambda x: abs(x) > 1.96),
+        (experiments.normal([100, 130], 15, edges=[110, 120]), lambda x: x > 135),
+        (experiments.normal([0, 1], edges=[-1, 0, 1]), lambda x: abs(x - 0.5) < 0.3),
+        (experiments.poisson([1, 5], max_count=5), lambda x: x > 7),
+    ],
+)
+def test_a_function_that_splits_any_bin_is_refused(reading, rule):
+    problem = dj.Problem(reading, losses.zero_one(2))
+    with pytest.raises(ValueError, match="sees only the bin"):
+        dj.risk(problem, rule)
+    near(dj.risk(problem, lambda x: x > -1e9), [1, 0])
+
+
+def test_means_far_apart_keep_their_switches():
+    problem, prior = naming([0, 1e5, 1e5 + 1]), np.array([0.5, 0.35, 0.15])
+    cut = 0.5 + np.log(0.35 / 0.15)
+    near(dj.risk(problem, dj.bayes_rule(problem, prior)), [0, norm.sf(cut), norm.cdf(cut - 1)])
+    beliefs = dj.posterior(problem, [0.5, 0.25, 0.25], np.full(300, 1e5 + 0.503))
+    near(beliefs[:, 1], 1 / (1 + np.exp(0.003)))

@@ -171,3 +171,43 @@ def test_tabulate_is_differentiable_in_what_fn_closes_over():
         return dj.losses.tabulate(lambda s, a: weights[s] * abs(s - a), [0, 1], [0, 3]).sum()
 
     close(jax.jit(jax.grad(total))(jnp.ones(2)), [3, 3])
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        (pd.DataFrame([[0.8, 0.2, 100], [0.3, 0.7, 20]], CLASSES, [*"abn"]), "beside shares"),
+        (pd.DataFrame([[40, 80, 20], [17, 30, 70]], CLASSES, [*"nab"]), "beside shares"),
+        (COUNTS.assign(Total=[105, 122]), "count of cases"),
+        (pd.crosstab([0, 0, 1, 1, 1], [*"ababb"]).reset_index(), "name the states"),
+        (COUNTS.assign(state=[7, 9]).iloc[:, ::-1], "name the states"),
+        (TURNED.set_axis(["Predicted 0", "Predicted 1"]), "transposed"),
+        (TURNED.set_axis(["true a", "true b"], axis=1), "transposed"),
+        (TURNED.set_axis(pd.MultiIndex.from_product([["Predicted"], CLASSES])), "transposed"),
+        (TURNED.rename_axis(index="yPred", columns="yTrue"), "transposed"),
+        (TURNED.rename_axis(index="y_hat", columns="y"), "transposed"),
+    ],
+)
+def test_other_columns_and_turned_labels_are_refused(table, cause):
+    with pytest.raises(ValueError, match=cause):
+        build(table)
+
+
+def test_what_does_not_belong_in_a_loss_or_in_logarithms_is_refused():
+    costs = pd.DataFrame([[0, 3], [10, 1]], columns=["eat", "compost"])
+    for table, cause in [
+        (costs.assign(probability=[0.9, 0.1]), "looks like a prior"),
+        (costs.reset_index(), "name the states"),
+        (costs.assign(theta=[0.2, 0.6]), "name the states"),
+        (costs.set_axis([10, 20], axis=1).rename_axis("demand").reset_index(), "name the states"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            dj.Problem(None, table)
+    with pytest.raises(ValueError, match="'All' is the sum"):
+        dj.experiments.from_log(np.log(crosstab()[:2]), normalize=True)
+
+
+def test_axes_with_everyday_names_pass():
+    for rows, columns in [("demand", "target"), ("predicted demand", "order")]:
+        assert dj.Problem(None, COUNTS.rename_axis(index=rows, columns=columns)).n_actions == 2
+    assert build(COUNTS.rename_axis("actual_predicted")).n_observations == 2

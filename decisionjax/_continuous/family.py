@@ -7,7 +7,7 @@ import numpy as np
 
 from decisionjax._arrays import is_traced
 from decisionjax._checks import as_count, as_numbers, require, require_finite, require_fits
-from decisionjax._continuous.scan import Contrast, even_scan, lattice, refined, summits
+from decisionjax._continuous.scan import Contrast, Scan, even_scan, lattice, refined, summits
 from decisionjax._problem import Parts, Problem
 from decisionjax._pytree import replace
 from decisionjax._risk import risk
@@ -41,7 +41,9 @@ class Family:
         self.build, self.low, self.high, self.dimension = build, low, high, low.size
         self.per_axis = _SCAN[low.size] if scan is None else as_count(scan, "scan", 3)
         require_fits("the scan", *[self.per_axis] * low.size, 64)
-        self.grid = even_scan(self.per_axis, low.size)
+        # Decimal places of the round numbers that are no closer together than the scan's points.
+        self.digits = np.floor(np.log10((self.per_axis - 1) / (high - low)) + 1e-9).clip(-22, 22)
+        self.grid = self._through_round_numbers(even_scan(self.per_axis, low.size))
         self.choices: list[Any] = []
         self.scan = whole = self._built(self.points(self.grid.points), replay=False)
         self.contrast = Contrast(whole, low.size)
@@ -60,8 +62,23 @@ class Family:
         self.negligible = float(negligible_gap(self._shifted(whole).parts.loss))
 
     def points(self, unit: np.ndarray) -> np.ndarray:
-        points = (self.low * (1 - unit) + self.high * unit).clip(self.low, self.high)
+        below, above = self.low * (1 - unit), self.high * unit
+        points, nearest = below + above, self._round(below + above)
+        is_round = abs(points - nearest) <= 2**-51 * (abs(below) + abs(above) + abs(self.low))
+        points = np.where(is_round, nearest, points).clip(self.low, self.high)
         return points if self.low.ndim else points[:, 0]
+
+    def _round(self, points: np.ndarray) -> np.ndarray:
+        up, down = 10 ** self.digits.clip(0), 10 ** (-self.digits).clip(0)
+        return np.rint(points * up / down) * down / up
+
+    def _through_round_numbers(self, scan: Scan) -> Scan:
+        """With the point nearest each round number moved onto it, where a point null would lie."""
+        width = self.high - self.low
+        moved = (self._round(self.low + width * scan.points) - self.low) / width
+        is_inner = (scan.points > 0) & (scan.points < 1)
+        is_nearest = is_inner & (abs(moved - scan.points) <= 0.5 / (self.per_axis - 1))
+        return scan._replace(points=np.where(is_nearest, moved, scan.points))
 
     def _built(self, points: np.ndarray, *, replay: bool) -> Problem:
         with holding(self.choices, replay=replay):

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from decisionjax._arrays import Numbers
+from decisionjax._arrays import Numbers, is_traced
 from decisionjax._pytree import replace
 from decisionjax._tiles import tile_size
 from decisionjax.experiments._base import Experiment
@@ -69,6 +69,12 @@ class Line(NamedTuple):
 
 def real_readings(experiment: Experiment) -> list[Unbinned]:
     return [table_of(part) for part in factors(experiment) if part.is_continuous]
+
+
+def is_spread(experiment: Experiment) -> bool:
+    """Whether concrete means lie too many sd from their origin for float32 to place a reading."""
+    known = (own for own in real_readings(experiment) if not is_traced(own.mean, own.sd))
+    return any((abs(np.asarray(own.mean)) > 30 * np.asarray(own.sd)).any() for own in known)
 
 
 def read_alike(first: Experiment, second: Experiment) -> bool:

@@ -109,6 +109,15 @@ class Experiment:
         """Whether readings can fall between the observations that the table holds."""
         return False
 
+    @property
+    def has_bins(self) -> bool:
+        """Whether one observation stands for a range of readings."""
+        return False
+
+    def readings(self, share: float) -> Numbers:
+        """A reading for each observation, which lies this share of the way through any range."""
+        return self.outcomes
+
     def reader(self) -> "Experiment | None":
         """What `read` and `locate` need, without the table; None if readings are indices."""
         return None

@@ -19,10 +19,10 @@ from decisionjax._checks import (
 )
 from decisionjax._counting import compositions
 from decisionjax._labels import Labels, read_by_state
-from decisionjax._pytree import replace
+from decisionjax._pytree import pytree, replace
 from decisionjax.experiments._base import Experiment
 from decisionjax.experiments._held import held, is_replaying
-from decisionjax.experiments._tables import Repeated, log_sums, logged, safe_log
+from decisionjax.experiments._tables import Logged, Repeated, log_sums, logged, safe_log
 
 # Below this many states, sharing equal rows saves less than the indexing costs.
 _SHARE_ROWS_FROM = 256
@@ -171,6 +171,27 @@ def hypergeometric(population: int, successes: Any, draws: int) -> Experiment:
     return sharing_rows(build, successes, states)
 
 
+@pytree
+class Censored(Logged):
+    """Counts, of which the last stands for all from there on. Those past `end` are negligible."""
+
+    end: Numbers = None
+
+    @property
+    def has_bins(self) -> bool:
+        return True
+
+    def readings(self, share: float) -> Numbers:
+        counts, xp = self.outcomes, namespace(self.end)
+        beyond = (share * xp.maximum(self.end - counts[-1], 0)).astype(int)
+        return xp.append(counts[:-1], counts[-1] + beyond)
+
+
+def _far_count(rate: Numbers) -> Numbers:
+    """A count whose tail is under 1e-16 at every rate."""
+    return namespace(rate).ceil(rate.max() + 9 * rate.max() ** 0.5) + 20
+
+
 def poisson(rate: Any, *, max_count: int | None = None) -> Experiment:
     """A count with mean `rate[state]`. The last observation means `max_count` or more.
 
@@ -183,7 +204,7 @@ def poisson(rate: Any, *, max_count: int | None = None) -> Experiment:
     def far_count() -> int:
         if is_traced(rate):
             raise TypeError("poisson needs max_count= when its rate is traced")
-        return math.ceil(rate.max() + 9 * math.sqrt(rate.max())) + 20
+        return int(_far_count(rate))
 
     last = held(far_count) if max_count is None else as_count(max_count, "max_count")
 
@@ -193,7 +214,10 @@ def poisson(rate: Any, *, max_count: int | None = None) -> Experiment:
         counts = np.arange(last + 1)[:, None]
         table, edge = _counting(counts, -_log_factorials(last), rate[:, None])
         table = xp.concatenate([table[:, :-1], _log_tail(table, rate)[:, None]], 1)
-        return logged(table - constant(log_sums(table))[:, None], edge=edge)
+        bare = logged(table - constant(log_sums(table))[:, None], edge=edge)
+        if max_count is None:
+            return bare
+        return Censored(bare.offsets, bare.peaks, edge, end=xp.asarray(_far_count(constant(rate))))
 
     return sharing_rows(build, rate, states)
 

@@ -36,6 +36,17 @@ _WIDEST_GAP = 0.35
 @pytree
 class Binned(Logged):
     edges: Float[Numbers, " edge"] = None
+    # Where the outer bins can be taken to end.
+    ends: Float[Numbers, "2"] = None
+
+    @property
+    def has_bins(self) -> bool:
+        return True
+
+    def readings(self, share: float) -> Numbers:
+        xp = namespace(self.edges, self.ends)
+        edges = xp.concatenate([self.ends[:1], self.edges, self.ends[1:]])
+        return edges[:-1] + share * xp.diff(edges)
 
     def reader(self) -> Experiment:
         return replace(self, offsets=np.empty((0, self.shape[1])))
@@ -236,7 +247,9 @@ def _binned(mean: Numbers, sd: Numbers, edges: Numbers) -> Experiment:
     smaller = xp.where(upper_side, above[:, 1:], below[:, :-1])
     inner = larger + safe_log(-xp.expm1(xp.minimum(smaller - larger, 0)))
     bare = logged(xp.concatenate([below[:, :1], inner, above[:, -1:]], 1))
-    return Binned(bare.offsets, bare.peaks, edges=edges)
+    low = xp.minimum(mean - _REACH * sd, edges[0] - sd).min()
+    high = xp.maximum(mean + _REACH * sd, edges[-1] + sd).max()
+    return Binned(bare.offsets, bare.peaks, edges=edges, ends=constant(xp.stack([low, high])))
 
 
 def _log_ndtr(z: np.ndarray) -> np.ndarray:

@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from decisionjax._arrays import Numbers, add_up, drifts, matmul, namespace
+from decisionjax._arrays import Numbers, add_up, drifts, is_traced, matmul, namespace
+from decisionjax._labels import Labels, positions
 from decisionjax._misreads import read_state_table, require_no_margins
-from decisionjax._pytree import pytree, replace
+from decisionjax._pytree import pytree, replace, static
 from decisionjax._tiles import map_rows, tile_size
 from decisionjax.experiments._base import Experiment, indices
 from decisionjax.experiments._tables import Dense, Repeated, from_probabilities, in_order, pooled
@@ -22,6 +23,7 @@ from decisionjax.experiments._tables import Dense, Repeated, from_probabilities,
 @pytree
 class Product(Experiment):
     factors: tuple[Experiment, ...]
+    labels: tuple[Labels, ...] = static()  # Those of each factor's observations.
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -127,7 +129,8 @@ class Product(Experiment):
         return any(factor.is_continuous for factor in self.factors)
 
     def reader(self) -> Experiment:
-        return Product(tuple(f.reader() or Dense(np.empty((0, f.shape[1]))) for f in self.factors))
+        readers = (f.reader() or Dense(np.empty((0, f.shape[1]))) for f in self.factors)
+        return Product(tuple(readers), self.labels)
 
     def read(self, observation: Any) -> Any:
         if not isinstance(observation, tuple):
@@ -137,7 +140,7 @@ class Product(Experiment):
                 f"a tuple must hold one observation for each of the {len(self.factors)} factors, "
                 f"got {len(observation)}; give a batch of indices as a list"
             )
-        return tuple(factor.read(part) for factor, part in zip(self.factors, observation))
+        return tuple(map(_read_factor, self.factors, self.labels, observation))
 
     def locate(self, reading: Any) -> Array:
         if not isinstance(reading, tuple):
@@ -153,6 +156,16 @@ class Product(Experiment):
             return self.log_columns(reading)
         terms = [factor.log_likelihood(part) for factor, part in zip(self.factors, reading)]
         return functools.reduce(jnp.add, terms)
+
+
+def _read_factor(factor: Experiment, labels: Labels, observation: Any) -> Any:
+    """Beside labels that are all text, an integer can only be a position."""
+    if labels is None:
+        return factor.read(observation)
+    is_number = is_traced(observation) or np.asarray(observation).dtype.kind in "iu"
+    if is_number and all(isinstance(label, str) for label in labels):
+        return factor.read(observation)
+    return positions(observation, labels, "observation")
 
 
 def _outer(tables: Sequence[Numbers]) -> Numbers:
@@ -180,10 +193,16 @@ def product(first: Any, second: Any, *others: Any) -> Experiment:
     if len(set(counts)) > 1:
         raise ValueError(f"every factor needs one row for each state, but they have {counts} rows")
     states = next((factor.states for factor in given if factor.states is not None), None)
-    joint = Product(tuple(in_order(factor, states, "a factor") for factor in given), states=states)
+    factors = tuple(in_order(factor, states, "a factor") for factor in given)
+    joint = Product(factors, tuple(map(_labels_of, given)), states=states)
     if joint.shape[1] >= 2**31:
         raise ValueError(f"the product has {joint.shape[1]:,} observations, past the limit of 2^31")
     return joint
+
+
+def _labels_of(factor: Experiment) -> Labels:
+    labels = getattr(factor, "observations", None)
+    return None if labels == tuple(range(factor.shape[1])) else labels
 
 
 def _as_experiment(factor: Any) -> Experiment:
@@ -191,4 +210,5 @@ def _as_experiment(factor: Any) -> Experiment:
         return factor
     table, states, observations, _ = read_state_table(factor, "a factor", "observation")
     require_no_margins(table, "a factor", states, observations)
-    return replace(from_probabilities(table, (states, observations), False), states=states)
+    experiment = from_probabilities(table, (states, observations), False)
+    return replace(experiment, states=states, observations=observations)

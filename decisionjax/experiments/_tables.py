@@ -16,6 +16,7 @@ from decisionjax._arrays import (
     divide,
     dot,
     drifts,
+    is_traced,
     look_up,
     matmul,
     namespace,
@@ -32,7 +33,7 @@ from decisionjax._checks import (
 )
 from decisionjax._float64 import in_float64
 from decisionjax._labels import Labels, matching
-from decisionjax._misreads import read_state_table
+from decisionjax._misreads import read_state_table, require_no_margins
 from decisionjax._pytree import pytree, replace, static
 from decisionjax._tiles import tile_size
 from decisionjax.experiments._base import Experiment
@@ -307,6 +308,8 @@ def from_log(log_likelihood: Any, *, normalize: bool = False) -> Experiment:
         valid &= require(
             sums > -np.inf, sums, f"{name}'s row", "some entry must be finite", [states]
         )
+        if observations and not is_traced(table) and table.max() < 700:
+            require_no_margins(np.exp(table), f"exp({name})", states, observations)
         table = table - sums[:, None]
     else:
         totals = namespace(sums).exp(sums.clip(max=80))

@@ -7,7 +7,16 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from decisionjax._arrays import Numbers, add_up, constant, is_traced, namespace, on_host, spoil
+from decisionjax._arrays import (
+    Numbers,
+    add_up,
+    constant,
+    default_float,
+    is_traced,
+    namespace,
+    on_host,
+    spoil,
+)
 from decisionjax._checks import require_axes, require_finite, require_non_negative
 from decisionjax._labels import Labels, read_together
 from decisionjax._pytree import pytree, replace, static
@@ -70,6 +79,9 @@ class Loss:
         with np.errstate(all="ignore"):
             known = [sizes for sizes in on_host(self)._factors() if not is_traced(sizes)]
         return any(np.any((x > 0) & (x < 1e-18) | (x > 1e36)) for x in map(np.asarray, known))
+
+    def require_room_for_actions(self) -> None:
+        """Refuse to give actions that JAX's default dtype would round out of recognition."""
 
     def action(self, choice: Array) -> Array:
         """The action that a user sees."""
@@ -175,6 +187,17 @@ class Estimation(Loss):
     def penalty(self, error: Array) -> Array:
         """The unweighted loss of `target - action`."""
         raise NotImplementedError
+
+    def require_room_for_actions(self) -> None:
+        if is_traced(self.target, self.origin) or not np.any(self.origin):
+            return
+        dtype, spread = default_float(), np.ptp(np.asarray(self.target), axis=0)
+        if np.any((spread > 0) & (abs(self.origin) * np.finfo(dtype).eps > spread / 20)):
+            finer = ", or turn on jax_enable_x64" * (dtype == np.float32)
+            raise ValueError(
+                f"the targets lie within {spread} of {self.origin}, so {dtype} cannot hold the "
+                f"actions; subtract an offset from them{finer}"
+            )
 
     def centred_excess(self, states: Array, estimate: Array) -> Array:
         return self.weight[states] * self.penalty(self.target[states] - estimate)

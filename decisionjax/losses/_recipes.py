@@ -13,7 +13,7 @@ from decisionjax._arrays import Numbers, constant, default_float, is_traced, spo
 from decisionjax._checks import as_numbers, require_axes, require_finite, require_fits
 from decisionjax._containers import is_instance, unpack
 from decisionjax._labels import Labels
-from decisionjax._matching import listed
+from decisionjax._matching import labels_of, listed
 from decisionjax._misreads import read_state_table, require_no_margins
 from decisionjax._pytree import replace
 from decisionjax.losses._base import Loss
@@ -26,7 +26,7 @@ def tabulate(fn: Callable[[Any, Any], Any], states: Any, actions: Any) -> Any:
 
     `fn` is vectorised if JAX can trace it, and is otherwise called once for each entry, so it may
     branch in Python, and states and actions may be any objects. If either has labels, as a Series
-    does, the result is a DataFrame.
+    or an Index of text does, the result is a DataFrame.
     """
     (states, rows), (actions, columns) = _entries(states, "states"), _entries(actions, "actions")
     require_fits("the loss table", len(states), len(actions))
@@ -55,6 +55,8 @@ def _entries(values: Any, name: str) -> tuple[Any, Labels]:
         return values, None
     found = unpack(values, name)
     labels = found.labels[0] if found.labels else None
+    if is_instance(values, "pandas", "Index") and found.values.dtype.kind not in "biuf":
+        labels = labels_of(values)
     is_dated = found.values.dtype.kind in "Mm" and hasattr(values, "to_list")
     entries = values.to_list() if is_dated else found.values  # As the frame's own kind of time.
     return entries, None if labels == tuple(range(len(found.values))) else labels
