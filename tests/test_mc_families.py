@@ -11,6 +11,7 @@ from decisionjax import mc
 
 genjax = pytest.importorskip("genjax")
 gen, tfd = genjax.gen, genjax.distributions.tfd
+own = genjax.tfp_distribution
 
 
 def means(model, count=1, *, args=(), samples=100_000, **options):
@@ -147,9 +148,13 @@ def test_small_concentrations_have_their_slopes(dtype):
         (lambda t: genjax.binomial(30.0, probs=t / 8), 3.75),
         (lambda t: genjax.negative_binomial(t, probs=t / 4), 3),
         (lambda t: genjax.tfp_distribution(tfd.GeneralizedPareto)(t, t, -0.25), 1.8),
+        (lambda t: own(tfd.GeneralizedPareto)(0.0, 1.0, t - 2), 1),
+        (lambda t: own(tfd.GeneralizedExtremeValue)(0.0, 1.0, t - 2), 0.989056),
+        (lambda t: own(tfd.VonMises)(t, 1.0), 1 - np.exp(np.cos(np.pi - 2)) / special.i0(1)),
+        (lambda t: own(tfd.TruncatedNormal)(t - 8, 1.0, 0.0, np.inf), stats.truncnorm.var(6, 99)),
+        (lambda t: own(tfd.TruncatedNormal)(t - 22, 1.0, 0.0, 9.0), stats.truncnorm.var(20, 29)),
     ],
 )
-@pytest.mark.slow
 def test_families_have_their_slopes(site, exact):
     found = slopes(gen(lambda t: site(t) @ "x"), 2.0, samples=400_000)
     assert found == pytest.approx(exact, rel=0.04)
@@ -165,6 +170,8 @@ def test_families_have_their_slopes(site, exact):
             for case in [
                 (genjax.flip, 1e-9, 1),
                 (genjax.poisson, 0.0, 1),
+                (lambda p: genjax.bernoulli(jnp.log(p) - jnp.log1p(-p)), 1e-8, 1),
+                (lambda p: genjax.categorical(jnp.log(jnp.array([1 - p, p]) + 1e-12)), 0.0, 1),
                 (lambda p: genjax.binomial(5.0, probs=p), 1.0, 5),
                 (lambda p: genjax.categorical(jnp.log(jnp.array([1 - p, p]))), 0.0, 1),
             ]
@@ -269,3 +276,32 @@ def test_boolean_keywords_stay_boolean():
         return genjax.normal(1, 0, validate_args=False, allow_nan_stats=True) @ "x"
 
     assert means(model, samples=8).value == 1
+
+
+def test_truncated_normals_far_out(dtype):
+    low = np.array([-1, 5, 5.5, -20, 6, 20, 100, -np.inf, 2])
+    high = np.array([2, 20, 20, -6, np.inf, 20.1, 200, np.inf, 2.01])
+    site = own(lambda: tfd.TruncatedNormal(dtype(0), dtype(1), dtype(low), dtype(high)))
+    assert_distributed(site, (), stats.truncnorm(low, high), dtype)
+
+
+@pytest.mark.slow
+def test_counts_that_the_library_draws_badly():
+    @gen
+    def model():
+        first = genjax.zipf(1.1) @ "rank" == 1
+        spread = own(tfd.Skellam)(1e6, 3e6) @ "difference" + 2e6
+        listed = own(lambda: tfd.FiniteDiscrete(jnp.array([1.0, 4]), probs=jnp.array([0.75, 0.25])))
+        return jnp.array([first, spread**2, listed() @ "listed"])
+
+    found = means(model, 3)
+    error = abs(found.expected_losses - np.array([1 / special.zeta(1.1), 4e6, 1.75]))
+    assert (error < 4 * found.standard_errors).all()
+
+
+def test_a_large_offset_does_not_swallow_the_noise():
+    for args, model in [
+        ((1.7e9,), gen(lambda t: abs(genjax.normal(t, 10.0) @ "x" - t))),
+        ((), gen(lambda: abs(genjax.normal(1.7e9, 10.0) @ "x" - 1.7e9))),
+    ]:
+        assert means(model, args=args).value == pytest.approx(10 * (2 / np.pi) ** 0.5, rel=0.02)

@@ -330,3 +330,22 @@ def test_the_unrolled_hash_is_jaxs_own():
     key, indices = jax.random.key(7, impl="threefry2x32"), jnp.array([0, 1, 2**31 + 5], jnp.uint32)
     expected = jax.vmap(lambda i: jax.random.key_data(jax.random.fold_in(key, i)))(indices)
     assert (jnp.stack(_noise._folded(key, indices), 1) == expected).all()
+
+
+def test_interpolation_is_continuous_unless_two_knots_meet():
+    def outcome(knots):
+        return lambda x, t: jnp.interp(x + t, np.array(knots), np.array([0.0, 1, 3, 3.5]))
+
+    exact = np.diff(stats.norm.cdf([-1, 0, 1, 2], 0.5)) @ [1, 2, 0.5]
+    assert jax.grad(mean_of(outcome([-1.0, 0, 1, 2])))(0.5) == pytest.approx(exact, abs=0.02)
+    assert np.isnan(slope_or_refusal(jax.grad(mean_of(outcome([-1.0, 0, 0, 2]), 100)), 0.5))
+
+
+def test_a_formulas_special_case_has_no_slope_of_its_own():
+    def box_cox(x, power):
+        safe = jnp.where(power == 0, 1, power)
+        return jnp.where(power == 0, x, jnp.expm1(safe * x) / safe)
+
+    slope = jax.grad(mean_of(box_cox))
+    assert np.isnan(slope_or_refusal(slope, 0.0))
+    assert slope(0.01) == pytest.approx(0.5, abs=0.03)

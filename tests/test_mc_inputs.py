@@ -311,3 +311,43 @@ def test_states_are_matched_to_an_outcomes_fields_by_name():
         assert mc.from_draws(draws, table).value == 1
         for given in (states, states.to_dict("records")):
             assert mc.from_draws(draws, table.to_numpy(), states=given).value == 1
+
+
+def test_a_models_columns_and_dimensions_are_matched():
+    xr = pytest.importorskip("xarray")
+
+    def value(model, *args):
+        return mc.decide(model, lambda x, a: x, key=KEY, args=args, actions=[0], samples=2).value
+
+    design = pd.DataFrame({"age": [1.0, 2], "dose": [10.0, 20]})
+    assert value(lambda _, x, b: (x @ b).sum(), design, pd.Series({"dose": 1.0, "age": 0})) == 30
+    square = xr.DataArray([[1.0, 2], [3, 4]], {"s": [*"ab"], "t": [*"uv"]})
+    for pair in [(design, design[["dose", "age"]]), (square, square.T[::-1])]:
+        assert value(lambda _, x, y: abs(x - y).sum(), *pair) == 0
+    assert value(lambda _, x, y: x - y, np.uint32(3), np.uint32(5)) == -2
+
+
+def test_chains_are_found_in_columns_and_in_any_field():
+    walks = np.random.default_rng(0).normal(size=(4, 500)).cumsum(1)
+    index = pd.MultiIndex.from_product([range(4), range(500)], names=["chain", "draw"])
+    frame = pd.DataFrame({"x": walks.ravel()}, index)
+
+    def worth(draws, **options):
+        return mc.from_draws(draws, lambda d, a: d["x"], actions=[0], **options).effective_samples
+
+    expected = float(worth({"x": walks}, chain_axis=0))
+    assert expected < 100
+    for draws in (
+        frame.reset_index().sample(frac=1, random_state=0),
+        frame.reset_index().rename(columns={"chain": ".chain", "draw": ".iteration"}),
+        pd.concat({"only": frame}, names=["model"]),
+        {"bare": walks.ravel(), "x": frame["x"]},
+    ):
+        assert worth(draws) == pytest.approx(expected, rel=1e-4)
+
+
+def test_missing_draws_are_refused_if_the_loss_reads_them():
+    draws = pd.DataFrame({"gappy": [1, None, 3], "whole": [1, 2, 3]})
+    with pytest.raises(ValueError, match=r"draws\['gappy'\] has missing entries"):
+        mc.from_draws(draws, lambda d, a: d["gappy"] > 2, actions=[0])
+    assert mc.from_draws(draws, lambda d, a: d["whole"], actions=[0]).value == 2

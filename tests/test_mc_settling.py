@@ -50,6 +50,19 @@ def both(key):
     return jnp.where(first, jnp.where(second, 1e7, 0), 0)
 
 
+def long_and_short(key):
+    return random.normal(key, (20,)) @ np.resize([1, -1], 20) / 20**0.5
+
+
+def corner(key):
+    return jax.nn.relu(random.normal(key, (2,)) * np.array([1, -1]) - 2.3).prod()
+
+
+def tie(key):
+    first, second = random.poisson(key, np.array([100.0, 160.0])).astype(float)
+    return first == second
+
+
 def chosen(key):
     return random.choice(key, jnp.array([0, 1e7, 0]), p=jnp.array([0.5, 1e-6, 0.5]))
 
@@ -68,6 +81,9 @@ GAMBLES = [
     slow(lambda k: 1e7 * jax.nn.relu(random.gamma(k, 2.0) - 16), 1, id="gamma"),
     slow(lambda k: 1e7 * jnp.maximum(walk(k) - 14, 0), 1, id="sum"),
     slow(lambda k: jnp.exp(walk(k)), 130, id="product"),
+    pytest.param(lambda k: 4e5 * jnp.maximum(long_and_short(k) - 3.7, 0), 1, id="long and short"),
+    slow(lambda k: 7e5 * corner(k), 1, id="corner"),
+    slow(lambda k: 5e5 * tie(k), 1, id="equal counts"),
     slow(both, 1, id="two at once"),
     slow(chosen, 1, id="look-up"),
 ]

@@ -1,4 +1,4 @@
-"""Binomial and Poisson counts that stay right at any size in float32.
+"""Counts that stay right at any size in float32.
 
 The usual log mass is a small difference of terms as large as `count * log(count)`. Here it is
 written as Stirling's error plus a deviance, both of which are small where the mass is.
@@ -142,6 +142,27 @@ def binomial(stream: Array, index: Array, trials: Array, chance: Array, against:
     rarer = jnp.minimum(chance, against)
     count = _count(stream, index, trials * rarer, rarer)
     return jnp.clip(jnp.where(chance <= against, count, trials - count), 0, trials)
+
+
+@jax.jit
+def zipf(stream: Array, index: Array, power: Array) -> Array:
+    """By rejection from a Pareto draw rounded down, whose mass at k is k^-a - (k + 1)^-a."""
+
+    def excess(rank: Array) -> Array:
+        """That mass over k^-(a + 1), which is least at 1."""
+        return -rank * jnp.expm1((1 - power) * jnp.log1p(1 / rank))
+
+    def attempt(state: Any) -> Any:
+        turn, kept, going = state
+        place, level = _noise.uniform(
+            jax.random.fold_in(stream, turn), index, (2, *power.shape), power.dtype
+        )
+        rank = jnp.minimum(jnp.floor(place ** (1 / (1 - power))), 1e30)
+        is_rejected = level * excess(rank) > excess(jnp.ones_like(rank))
+        return turn + 1, jnp.where(going, rank, kept), going & is_rejected
+
+    start = jnp.uint32(0), jnp.ones_like(power), power > 1
+    return jax.lax.while_loop(lambda state: state[2].any(), attempt, start)[1]
 
 
 @jax.jit

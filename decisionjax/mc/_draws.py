@@ -5,9 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from decisionjax._arrays import is_traced
 from decisionjax.mc._decide import CONFIDENCE, make_plan, run
 from decisionjax.mc._estimate import Estimate
 from decisionjax.mc._losses import read_loss
+from decisionjax.mc._staging import Program
 from decisionjax.mc._stored import stored_source
 from decisionjax.mc._widths import in_enough_bits, prefer_64_bits
 
@@ -45,7 +47,19 @@ def from_draws(
         prefer_64_bits()
     source = stored_source(draws, weights, log_weights, chain_axis)
     read, labels = read_loss(loss, source.outcome, states, actions)
+    if callable(loss):
+        _require_present(source.draws, read.program)  # type: ignore[union-attr]
     return run(source, read, labels, make_plan(source.count, confidence, source.count, None))
+
+
+def _require_present(draws: Any, loss: Program) -> None:
+    """A comparison would turn a missing number into a plain False."""
+    for place, (path, field) in enumerate(jax.tree.leaves_with_path(draws)):
+        if not is_traced(field) and np.isnan(field).any() and loss.reads(place):
+            raise ValueError(
+                f"draws{jax.tree_util.keystr(path)} has missing entries (NaN). Fill them in, or "
+                "leave those draws out."
+            )
 
 
 def _is_float32(leaf: Any) -> bool:

@@ -40,7 +40,7 @@ _SUPPORT: dict[str, Callable[[Any, Array], Array]] = {
     **dict.fromkeys(("LogNormal", "InverseGamma"), lambda d, x: x > 0),
     **dict.fromkeys(
         (
-            *("Normal", "StudentT", "Laplace", "Cauchy", "Logistic", "Gumbel"),
+            *("Normal", "StudentT", "Laplace", "Cauchy", "Logistic", "Gumbel", "VonMises"),
             *("MultivariateNormalFullCovariance", "MultivariateNormalDiag"),
             "MultivariateNormalTriL",
         ),
@@ -93,7 +93,7 @@ def _range(kind: Any, name: str) -> Callable[[Array], Array]:
     try:
         with jax.ensure_compile_time_eval():
             bijector = kind.parameter_properties()[name].default_constraining_bijector_fn()
-    except (KeyError, NotImplementedError):  # The family does not say.
+    except (KeyError, NotImplementedError, TypeError):  # The family does not say.
         bijector = None
     match family(bijector):
         # A direction may have no concentration, and a scale or a rate of 0 gives a sure value.
@@ -181,6 +181,14 @@ def boundaries(d: Any, matters: Any = True) -> Array:
     """Zero, which marks the parameters at whose limit an outcome stops being drawn."""
     given = [(name, x) for name, x in d.parameters.items() if isinstance(x, jax.Array)]
     small = [y for name, x in given if name.endswith("probs") for y in (x, 1 - x)]
+    for logits in (x for name, x in given if name == "logits"):
+        is_choice = "Categorical" in family(d) or family(d) in ("Multinomial", "FiniteDiscrete")
+        small += (
+            [jax.nn.softmax(logits)]
+            if is_choice
+            else [jax.nn.sigmoid(x) for x in (logits, -logits)]
+        )
+    small += [jnp.exp(x) for name, x in given if name.startswith("log_rate")]
     if family(d) in ("Poisson", "Skellam", "NegativeBinomial"):
         small += [x for name, x in given if name.startswith(("rate", "total_count"))]
     marks = [boundary(jnp.where(matters, x, 1.0)).sum() for x in small]

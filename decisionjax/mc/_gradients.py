@@ -31,6 +31,8 @@ _CAUSES = {
     "seam": f"moves a jump, where the two sides of a comparison do not meet. {_MEND}",
     "pole": "moves a point at which the model or the loss may divide by zero, or stop being "
     "defined. Keep the operand away from that point, as in jnp.maximum(divisor, 1e-3).",
+    "special": "is exactly at a value that the model or the loss tests for with ==, and that "
+    "branch need not have the slope of the values around it. Differentiate just beside it.",
     "boundary": "moves a probability or a rate that is at its limit, so the outcomes that it "
     "would bring are never drawn. Differentiate inside the range, or use mc.tabulate.",
 }
@@ -224,6 +226,12 @@ def _verdicts(tree: T, one_draw: Callable[[T, Array], Any], varied: Varied) -> d
             *(stays_defined(node, ranges) for node in tested),
         ],
     }
+    checks["special"] = [
+        jnp.all(node.args[0].value != node.args[1].value)
+        for node in ancestors(outputs, lambda node: node.args * (node.op != "stop_gradient"))
+        if node.op in ("eq", "ne") and node.value is not None and any(a.moves for a in node.args)
+        if node.args[0] is not node.args[1]
+    ]
     marked = [any(n.op == "boundary" for n in _live_ancestors([node])) for node in outputs]
     if any(marked) and not isinstance(one_draw, _Derivative):
         checks["boundary"] = [_boundaries_hold(_armed(program), marked, tree, varied)]

@@ -44,6 +44,7 @@ _CONTINUOUS = (
         reduce_max reduce_min cummax cummin cumlogsumexp scatter scatter-add scatter-sub scatter-mul
         scatter-min scatter-max reduce_window_sum reduce_window_max reduce_window_min
         conv_general_dilated cholesky fft real imag complex conj random_gamma continuous hypot hull
+        interp
     """)
 )
 # The rest have cuts in the complex plane.
@@ -180,6 +181,8 @@ class Graph:
         avals = [var.aval for var in equation.outvars]
         if op == "jit" and params["name"] in _WHOLE:
             op = params["name"]
+        if op == "jit" and params["name"] == "_interp" and len(args) == 3:  # It is flat outside.
+            op = "interp"
         if op in _CUSTOM:  # The rule may read an operand that the body ignores.
             args = [_hull(arg.aval, arg) if arg.switched else arg for arg in args]
             return self.read(params["call_jaxpr"], args, custom=True)

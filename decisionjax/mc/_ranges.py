@@ -175,6 +175,8 @@ def _apply(node: Node, args: list[Range]) -> tuple[Any, Any]:
             count = math.prod(node.args[0].aval.shape[axis] for axis in axes)
             low, high = _corners(_times, *map(_overall, args))
             return count * low, count * high
+        case "interp":
+            return _overall(args[2])
         case "sin" | "cos":
             return -1, 1
         case "sort" | "top_k" if node.params["place"] == 0:
@@ -237,7 +239,7 @@ def stays_defined(node: Node, ranges: Ranges) -> Any:
 def avoids_poles(node: Node, ranges: Ranges) -> Any:
     """False if the parameter may move a pole of this operation, or a cut, across the draws."""
     operand = node.args[1:2] if node.op in ("div", "atan2", "polygamma") else node.args[:1]
-    if not mixes(node.args if node.op in ("atan2", "pow") else operand):
+    if not mixes(node.args if node.op in ("atan2", "pow", "interp") else operand):
         return True
     match node.op:
         case "div" | "rsqrt":
@@ -253,6 +255,9 @@ def avoids_poles(node: Node, ranges: Ranges) -> Any:
             clear = (ranges[operand[0]][0] > 0) | _excludes_zero(ranges[node.args[0]])
         case "lgamma" | "digamma" | "polygamma":
             clear = ranges[operand[0]][0] > 0
+        case "interp":  # It steps where two knots meet.
+            least, most = ranges[node.args[1]]
+            clear = least[1:] > most[:-1]
         case "tan":
             low, high = (jnp.round(x / np.pi) for x in ranges[operand[0]])
             clear = low == high

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
+from jax.scipy.special import gammaln, log_ndtr, ndtri
 from jaxtyping import Array
 
 from decisionjax.mc import _counts, _families, _noise
@@ -17,6 +17,8 @@ from decisionjax.mc._gradients import vouched
 
 # From this concentration on, Wilson and Hilferty's cube is closer to a gamma than rejection is.
 _NEARLY_NORMAL = 1e4
+# Standard deviations past which a normal has no mass, and a log chance that float32 holds.
+_REACH, _DEEP = 40, -60
 
 
 def _spread(d: Any, value: Any) -> Array:
@@ -103,6 +105,34 @@ def draw_along_path(d: Any, stream: Array, index: Array) -> Array:
     return vouched(lambda: _draw(d, stream, index))
 
 
+def _truncated_normal(d: Any, level: Array) -> Array:
+    """By inversion in the lower tail and in logarithms, so that the range may lie far out."""
+    low = jnp.maximum(d.low, jnp.minimum(d.high, d.loc) - _REACH * d.scale)
+    high = jnp.minimum(d.high, jnp.maximum(d.low, d.loc) + _REACH * d.scale)
+    ends = (low - d.loc) / d.scale, (high - d.loc) / d.scale
+    is_above = ends[0] + ends[1] > 0
+    least, most = (log_ndtr(jnp.where(is_above, -b, a)) for a, b in (ends, ends[::-1]))
+    log_level = most + jnp.log(level + (1 - level) * jnp.exp(least - most))
+    # Far out, Newton's method takes over from the library's quantile.
+    deep = jnp.minimum(log_level, _DEEP)
+    far = -jnp.sqrt(-2 * deep)
+    for _ in range(3):
+        log_tail = log_ndtr(far)
+        far -= (log_tail - deep) / (-far - 1 / far)
+    near = ndtri(jnp.exp(jnp.clip(log_level, _DEEP, -jnp.finfo(level.dtype).eps)))
+    score = jnp.where(log_level < _DEEP, far, near)
+    return jnp.clip(d.loc + d.scale * jnp.where(is_above, -score, score), low, high)
+
+
+def _extreme_value(d: Any, standard: Array) -> Array:
+    """`(exp(c x) - 1) / c`, scaled. The library's special case for c = 0 has no slope in c."""
+    power = d.concentration * standard
+    is_small = abs(power) < jnp.finfo(power.dtype).eps ** 0.25
+    safe = jnp.where(is_small, 1, power)
+    series = 1 + power / 2 * (1 + power / 3 * (1 + power / 4))
+    return d.loc + d.scale * standard * jnp.where(is_small, series, jnp.expm1(safe) / safe)
+
+
 def _draw(d: Any, stream: Array, index: Array) -> Array:
     first, second = jax.random.split(stream)
     match family(d):
@@ -122,6 +152,21 @@ def _draw(d: Any, stream: Array, index: Array) -> Array:
             return d.low + (d.high - d.low) * _noise.uniform(stream, index, shape(d), d.dtype)
         case "Exponential":
             return _noise.exponential(stream, index, shape(d), d.dtype) / d.rate
+        case "TruncatedNormal":
+            return _truncated_normal(d, _noise.uniform(stream, index, shape(d), d.dtype))
+        case "GeneralizedPareto":
+            return _extreme_value(d, _noise.exponential(stream, index, shape(d), d.dtype))
+        case "GeneralizedExtremeValue":
+            return _extreme_value(d, -jnp.log(_noise.exponential(stream, index, shape(d), d.dtype)))
+        case "Zipf":
+            rank = _counts.zipf(stream, index, jnp.broadcast_to(d.power, shape(d)))
+            is_whole = jnp.issubdtype(d.dtype, jnp.integer)
+            return (jnp.minimum(rank, 2**30) if is_whole else rank).astype(d.dtype)
+        case "Skellam":
+            rates = _spread(d, d.rate1_parameter()), _spread(d, d.rate2_parameter())
+            return _counts.poisson(first, index, rates[0]) - _counts.poisson(
+                second, index, rates[1]
+            )
         case "Poisson":
             return _counts.poisson(stream, index, _spread(d, d.rate_parameter()))
         case "Binomial":

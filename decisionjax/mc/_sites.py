@@ -59,21 +59,26 @@ def spell(address: Address) -> str:
 
 
 class Inputs:
-    """A model sees bare arrays, so rows that have the same labels are put in one order first."""
+    """A model sees bare arrays, so the same labels or dimensions are put in one order first."""
 
     def __init__(self) -> None:
         self._orders: dict[frozenset[Hashable], Labels] = {}
+        self._layouts: dict[frozenset[Hashable], tuple[Hashable, ...]] = {}
 
     def read(self, value: Any, name: str) -> Any:
-        rows: Labels
+        if is_instance(value, "xarray", "DataArray"):
+            value = value.transpose(*self._layouts.setdefault(frozenset(value.dims), value.dims))
+        labels: tuple[Labels, ...]
         if is_instance(value, "pandas", "DataFrame"):  # No column is taken for the rows' names.
-            values, rows = value.to_numpy(), labels_of(value.index)
+            values, labels = value.to_numpy(), tuple(map(labels_of, value.axes))
         else:
             values, labels, _ = unpack(value, name)
-            rows = labels[0] if labels else None
-        if rows is None:
-            return values
-        return align(values, rows, self._orders.setdefault(frozenset(rows), rows), name)
+        for axis, own in enumerate(labels):
+            # A default header only counts the columns.
+            if own is not None and not (axis and own == tuple(range(len(own)))):
+                order = self._orders.setdefault(frozenset(own), own)
+                values = align(values, own, order, name, axis)
+        return values
 
 
 def as_arrays(observed: Any, inputs: Inputs, address: Address = ()) -> Any:

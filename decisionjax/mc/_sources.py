@@ -15,7 +15,7 @@ from decisionjax.mc._gradients import score_weight
 from decisionjax.mc._guards import anywhere, is_flagged, needs_guard
 from decisionjax.mc._sites import Inputs, Sites, addresses, as_arrays, check_addresses, spell
 from decisionjax.mc._staging import Program, abstract, stage
-from decisionjax.mc._widths import intact
+from decisionjax.mc._widths import intact, mind_offsets
 
 
 class Draw(NamedTuple):
@@ -106,8 +106,14 @@ def split_args(args: Any, inputs: Inputs) -> tuple[list[Any], tuple]:
     ]
     numeric = (jax.Array, np.ndarray, np.number, np.bool_, int, float)
     fixed = [None if isinstance(leaf, numeric) else leaf for leaf in leaves]
-    numbers = [intact(leaf, "args") for leaf, kept in zip(leaves, fixed) if kept is None]
+    numbers = [intact(_signed(x), "args") for x, kept in zip(leaves, fixed) if kept is None]
     return numbers, (structure, fixed)
+
+
+def _signed(leaf: Any) -> Any:
+    """Unsigned data as signed, since a model may wrap unsigned words. A pair may be a raw key."""
+    is_data = isinstance(leaf, np.ndarray | np.generic) and leaf.shape != (2,)
+    return leaf.astype(np.int64) if is_data and leaf.dtype == np.uint32 else leaf
 
 
 def run_model(
@@ -176,6 +182,7 @@ def model_source(
     value = jax.tree.map(functools.partial(abstract, drop_axes=1), values)
     inputs = _stream_type(), jax.ShapeDtypeStruct((), np.uint32), value, numbers, observed
     program = stage(run_model, (model, layout, exhaustive), *inputs)
+    mind_offsets([program.constants, numbers, values, observed])
     return ModelSource(program, key, values, numbers, observed, observed is not None)
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from decisionjax._pytree import pytree, static
 from decisionjax.mc._guards import Flagged, needs_guard, run_guarded
@@ -69,6 +70,11 @@ class Program:
     def __call__(self, *inputs: Any) -> Any:
         flat = jax.core.eval_jaxpr(self.code.jaxpr, [], *self.constants, *jax.tree.leaves(inputs))
         return jax.tree.unflatten(self.code.structure, flat)
+
+    def reads(self, leaf: int) -> bool:
+        """Whether the results depend on this leaf of the inputs."""
+        jaxpr = self.code.jaxpr
+        return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][len(self.constants) + leaf]
 
     def guarded(self, *inputs: Any, hashes: bool) -> Any:
         """The results, each `Flagged` where an index strayed or an integer overflowed for it."""

@@ -130,23 +130,34 @@ class _Axes:
         return values
 
 
-def _stacked_chains(draws: Any) -> tuple[int, np.ndarray | None]:
-    """The chains in an index of (chain, draw) pairs, and the order that lays them end to end."""
+def _numbering(draws: Any) -> list[np.ndarray]:
+    """What numbers the chains, in an index or in columns, then what numbers the draws in each."""
     if is_instance(draws, "pandas", "DataFrame") or is_instance(draws, "pandas", "Series"):
         indexes = list(draws.axes)
-    elif hasattr(draws, "indexes"):
-        indexes = list(draws.indexes.values())
-    elif isinstance(draws, Mapping):
-        return _stacked_chains(next(iter(draws.values())))
     else:
-        return 0, None
+        indexes = list(getattr(draws, "indexes", {}).values())
     for index in indexes:
-        if set(index.names) == {"chain", "draw"}:
-            chain, draw = (np.asarray(index.get_level_values(name)) for name in ("chain", "draw"))
-            lengths = np.unique(chain, return_counts=True)[1]
-            # A thinned or uneven selection is read as one chain, which still shows correlation.
-            return len(lengths) if np.ptp(lengths) == 0 else 1, np.lexsort((draw, chain))
-    return 0, None
+        if {"chain", "draw"} <= set(index.names):
+            names = sorted(index.names, key=lambda name: name == "draw")
+            return [np.asarray(index.get_level_values(name)) for name in names]
+    fields = draws if isinstance(draws, Mapping) else columns(draws) or {}
+    named = {str(key).lower().strip("._"): fields[key] for key in fields}  # As R and Stan do.
+    if "chain" in named and np.ndim(named["chain"]) == 1 and not is_traced(named["chain"]):
+        chain = np.asarray(named["chain"])
+        return [chain, np.asarray(named.get("draw", np.arange(len(chain))))]
+    nested = (_numbering(field) for field in named.values()) if isinstance(draws, Mapping) else ()
+    return next(filter(None, nested), [])
+
+
+def _stacked_chains(draws: Any) -> tuple[int, np.ndarray | None]:
+    """The chains among draws that are numbered, and the order that lays them end to end."""
+    if not (numbers := _numbering(draws)):
+        return 0, None
+    codes = np.stack([np.unique(level, return_inverse=True)[1] for level in numbers])
+    lengths = np.bincount(np.ravel_multi_index(tuple(codes[:-1]), codes[:-1].max(1) + 1))
+    # A thinned or uneven selection is read as one chain, which still shows correlation.
+    is_even = np.ptp(lengths) == 0 and lengths[0] > 3
+    return len(lengths) if is_even else 1, np.lexsort(codes[::-1])
 
 
 def _scaled(weights: Any, name: str) -> Any:

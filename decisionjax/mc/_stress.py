@@ -52,6 +52,7 @@ class Pull(NamedTuple):
         option: Picks a choice's value, or the end to which noise is moved.
         tail: The probability beyond the noise's new value.
         odds: For every lever, a factor on the odds of all its noise.
+        power: Raises the two-sided tail probability of all noise, which spreads it both ways.
     """
 
     levers: Array
@@ -59,6 +60,7 @@ class Pull(NamedTuple):
     option: Array
     tail: Array
     odds: Array
+    power: Array
 
 
 def _bodies(equation: Any) -> list[Any]:
@@ -106,8 +108,8 @@ def _options(equation: Any, origins: list[Origin]) -> int:
     if Origin.DRAWN not in origins:
         return 0
     operand = equation.invars[0].aval
-    if name in _TESTS:  # Equality of reals only guards against NaN, infinity and zero.
-        return 0 if name in ("eq", "ne") and jnp.issubdtype(operand.dtype, jnp.floating) else 1
+    if name in _TESTS:  # A value is compared with itself only to ask about NaN.
+        return int(len(set(map(id, equation.invars))) == len(equation.invars))
     if name in ("argmax", "argmin"):
         return operand.shape[equation.params["axes"][0]]
     if name in ("dynamic_slice", "gather") and origins[0] == Origin.FIXED:
@@ -235,6 +237,9 @@ def _pulled(equation: Any, inputs: list[Any], lever: Lever, pull: Pull, step: An
         other = other if equation.params["log_space"] else jnp.exp(other)
     elif name in _TESTS:
         other = ~value
+        if name in ("eq", "ne") and jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating):
+            # Counts may be floats. Other reals are equal only by chance.
+            hit &= (jnp.remainder(inputs[0], 1) == 0) & (jnp.remainder(inputs[1], 1) == 0)
     elif name in ("argmax", "argmin"):
         other = (value + pull.option) % lever.options
     else:
@@ -261,10 +266,11 @@ def _moved(bits: Array, hit: Array, pull: Pull, lever: Lever) -> Array:
     span, odds = 2.0 ** jnp.iinfo(bits.dtype).bits, pull.odds[lever.number]
     level = bits.astype(odds.dtype) / span
     below, above = level * odds, 1 - level
-    tail = jnp.where(hit, pull.tail, jnp.minimum(below, above) / (below + above))
+    tail = (2 * jnp.minimum(below, above) / (below + above)) ** pull.power / 2
+    tail = jnp.where(hit, pull.tail, tail)
     moved = (tail * span).astype(bits.dtype)
     moved = jnp.where(jnp.where(hit, pull.option % 2 == 1, above < below), ~moved, moved)
-    return jnp.where(hit | (odds != 1), moved, bits)
+    return jnp.where(hit | (odds != 1) | (pull.power != 1), moved, bits)
 
 
 def _log_gamma_quantile(shape: Array, tail: Array, upper: Array) -> Array:

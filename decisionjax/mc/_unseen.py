@@ -10,8 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array
 
+from decisionjax._arrays import divide
 from decisionjax.mc._blocks import FiniteLoss, Plan
 from decisionjax.mc._sources import Draw, Source, StoredSource
 from decisionjax.mc._stress import Lever, Origin, Pull, evaluate, find_levers
@@ -24,6 +26,8 @@ _TAILS = 2.0**-7, 2.0**-32
 _TOGETHER = 3
 _MOST_PROBES = 4096
 _STORED_PROBES = 256
+# These probes spread all noise to about 2.5 times its width, to reach a tail in any direction.
+_SPREAD_PROBES, _SPREAD_POWER = 256, 5
 
 
 def _design(levers: list[Lever], spare: int) -> tuple[Pull, np.ndarray]:
@@ -40,7 +44,9 @@ def _design(levers: list[Lever], spare: int) -> tuple[Pull, np.ndarray]:
     sizes += [int(np.clip(4 * x.size * x.options, 64, 512)) for x in choices]
     shrink = max(sum(sizes) / _MOST_PROBES, 1)
     sizes = [2 * math.ceil(size / shrink / 2) for size in sizes]
-    total = spare + sum(sizes)
+    spread = _SPREAD_PROBES * bool(groups)
+    total = spare + sum(sizes) + spread
+    power = np.where(np.arange(total) < total - spread, 1.0, _SPREAD_POWER)
     numbers, entries = np.full((2, total, _TOGETHER), -1, np.int32)
     option, tails, masses = np.zeros(total, np.int32), np.full(total, 0.5), np.zeros(total)
     odds = np.ones((total, len(levers)))
@@ -68,7 +74,7 @@ def _design(levers: list[Lever], spare: int) -> tuple[Pull, np.ndarray]:
             # Scaling the odds of n uniform numbers by exp(s) has relative entropy n s^2 / 6.
             lean = np.sqrt(-6 * np.log(tails[rows]) / sum(lever.size for lever in target))
             odds[rows, [lever.number for lever in target]] = np.exp(lean * (-1) ** turn)[:, None]
-    return Pull(numbers, entries, option, tails, odds), masses  # type: ignore[arg-type]
+    return Pull(numbers, entries, option, tails, odds, power), masses  # type: ignore[arg-type]
 
 
 def _spread(count: int, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -165,10 +171,13 @@ def unseen(
     def add(found: Any, block: Any) -> tuple[Any, None]:
         numbers, pulls, masses = block
         excess, varies = jax.vmap(score)(numbers, pulls)
-        masses, (tails, forced, varied) = masses[:, None], found
+        masses, (tails, forced, spread, worse, varied) = masses[:, None], found
+        is_spread = pulls.power[:, None] > 1
         return (
             tails + jnp.where(masses > 0, masses * excess, 0).sum(0),
-            jnp.maximum(forced, jnp.where(masses > 0, 0, excess).max(0)),
+            jnp.maximum(forced, jnp.where((masses > 0) | is_spread, 0, excess).max(0)),
+            spread + jnp.where(is_spread, excess, 0).sum(0),
+            worse + (is_spread & (excess > 0)).sum(0),
             varied | varies.any(0),
         ), None
 
@@ -177,10 +186,14 @@ def unseen(
     rows = np.where(rows < len(masses), rows, 0)  # The first probe has no mass, so it can repeat.
     zeros = jnp.zeros_like(summary.gaps)
     design = rows, *jax.tree.map(lambda x: x[rows], (pulls, masses))
-    (tails, forced, varied), _ = jax.lax.scan(add, (zeros, zeros, zeros > 0), design)
+    (tails, forced, spread, worse, varied), _ = jax.lax.scan(add, (*[zeros] * 4, zeros > 0), design)
     # An event that n draws all missed may still have probability -log(risk) / n. The tails are
     # doubled for the error of their own estimate.
-    bound = 2 * samples * tails + (2 - jnp.log(plan.risk)) * forced
+    missed = 2 - jnp.log(plan.risk)
+    # What lies z deviations out for spread noise lies at least 2 z out for the real one.
+    share = jnp.minimum((worse + 1) / _SPREAD_PROBES, 0.5)
+    expected = jnp.minimum(2.0 * samples * ndtr(2 * ndtri(share)), missed)
+    bound = 2.0 * samples * tails + missed * forced + expected * divide(spread, worse)
     if isinstance(loss, Table) or not can_vary:
         return bound
     is_blind = is_flat & ~varied

@@ -59,6 +59,15 @@ def prefer_64_bits() -> None:
         raise _Widen
 
 
+def mind_offsets(numbers: Any) -> None:
+    """Ask for 64 bits beside a number so large that 32 would round away a unit added to it."""
+    for leaf in jax.tree.leaves(numbers) if _can_widen.get() else ():
+        if not isinstance(leaf, jax.Array) and np.asarray(leaf).dtype.kind in "if":
+            sizes = abs(np.asarray(leaf, float))
+            if ((sizes >= 2**24) & (sizes < 1e18)).any():  # Larger ones stand for infinity.
+                prefer_64_bits()
+
+
 def intact(value: Any, name: str) -> Any:
     """`value`, once it is certain that JAX's precision holds it."""
     if jax.config.jax_enable_x64 or isinstance(value, jax.Array):
