@@ -19,7 +19,7 @@ from decisionjax._checks import (
     require_finite,
 )
 from decisionjax._containers import unpack
-from decisionjax._labels import align, positions
+from decisionjax._labels import align, labelled_coordinates, positions
 from decisionjax._matching import listing
 from decisionjax._problem import Problem
 from decisionjax._readings.line import factors, table_of
@@ -49,7 +49,9 @@ class FunctionRule:
         # Integers wrap, so counts are floats unless the function needs them whole.
         for in_floats in (True, False) if self.labels is None else ():
             self.in_floats = in_floats
-            with contextlib.suppress(TypeError, ValueError, LookupError, AttributeError):
+            with contextlib.suppress(
+                TypeError, ValueError, LookupError, AttributeError, OverflowError
+            ):
                 closure = jax.make_jaxpr(lambda *x: self._vectorised(*x))(*example).consts
                 self.is_traceable, self.parameters = True, list(filter(is_traced, closure))
                 break
@@ -59,8 +61,10 @@ class FunctionRule:
         if isinstance(result, jax.Array | np.generic | numbers.Number | str):
             return result
         found = unpack(result, "the rule's result")
-        if not any(found.labels) or self.problem.n_actions is None:
+        if not any(found.labels):
             return result
+        if self.problem.n_actions is None:
+            raise labelled_coordinates()
         actions = self.problem.actions or range(self.problem.n_actions)
         return align(found.values, found.labels[-1], actions, "the rule's result", -1)
 
@@ -111,6 +115,28 @@ class FunctionRule:
         held = _checked(self.problem, results)
         self.is_mixed = held.ndim > 1 and self.problem.n_actions is not None
         return held.reshape(*columns[0].shape, *held.shape[1:])
+
+    def require_steady(self) -> None:
+        """Refuse a function that draws random numbers, whose one draw would pass for the rule."""
+        if is_traced(self.tables, self.parameters):
+            return
+        sizes = [table.shape[1] for table in self.tables]
+        total = self.problem.n_observations
+        count = min(total, 2**9 if self.is_traceable else 2**14)
+        places = np.unravel_index(np.arange(count) * total // count, sizes)
+        columns = [
+            table.outcomes[place] if table.is_continuous else place
+            for table, place in zip(self.tables, places)
+        ]
+        read = self._vectorised if self.is_traceable else self._one_by_one
+        with jax.ensure_compile_time_eval():
+            first = repr(np.asarray(read(*columns), object).tolist())
+            for _ in range(8 if self.is_traceable else np.clip(2**14 // count, 2, 256)):
+                if repr(np.asarray(read(*columns), object).tolist()) != first:
+                    raise ValueError(
+                        "the rule gives different answers at one reading; to randomise, return "
+                        "each action's probability"
+                    )
 
     @property
     def is_continuous(self) -> bool:

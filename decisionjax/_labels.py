@@ -138,12 +138,21 @@ def read_one_prior(value: Any, name: str) -> tuple[Numbers, Labels]:
     return prior[0] if states and prior.shape[:-1] == (1,) else prior, states
 
 
+def labelled_coordinates() -> ValueError:
+    return ValueError(
+        "an action's coordinates have labels, which a loss does not keep; give arrays in the order "
+        "of the target's columns"
+    )
+
+
 def read_actions(actions: Any) -> tuple[Any, Labels]:
     """A rule's actions, as an array of objects if they are labels, and its observations' labels."""
     if _is_dict(actions) or is_instance(actions, "pandas", "Series"):
         observations = distinct(labels_of(actions.keys()), "actions")
         entries = list(actions.values()) if _is_dict(actions) else actions.tolist()
-        values = unpack(entries, "actions").values
+        values, (_, *inner), _ = unpack(entries, "actions")
+        if any(inner) and any(_is_dict(x) or is_instance(x, "pandas", "Series") for x in entries):
+            raise labelled_coordinates()
         # NumPy would split a tuple, and turn a number beside text into text.
         return np.fromiter(entries, object) if values.dtype.kind in "UO" else values, observations
     found = unpack(actions, "actions")
@@ -184,6 +193,8 @@ def in_rows_of(batch: Any, values: Any, name: str, states: Labels) -> Any:
     if not (is_xarray or is_instance(values, "pandas", "Series")):
         return values
     found, rows = unpack(values, name), _states_first(batch, "prior", states)
+    if len(rows.labels) < 2:
+        return values
     ordered = found.values
     for at in range(-min(len(found.labels), len(rows.labels) - 1), 0):
         if is_xarray and rows.names[at] not in (None, found.names[at]):

@@ -12,6 +12,7 @@ import numpy as np
 
 from decisionjax._arrays import Numbers, is_traced
 from decisionjax._checks import place, sum_room
+from decisionjax._containers import columns as fields_of
 from decisionjax._containers import is_instance, unpack
 from decisionjax._labels import Labels, arranged, read_table, require_not_dict
 from decisionjax._matching import listing
@@ -21,16 +22,22 @@ def _words(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])({pattern})(?![a-z])")
 
 
-_SEEN = _words(r"predict\w*|preds?|classified|y?hat|^(observation|action|decision|forecast)s?$")
+_SEEN = _words(
+    r"predict\w*|preds?|classified|^test (pos|neg)\w*|y?hat"
+    r"|^(observation|action|decision|forecast)s?$"
+)
 _TRUE = _words(r"actuals?|true|truth|reference|gold|^(state|target)s?$")
 # A loss's axes have all sorts of names, such as "target", so only these are evidence alone.
 _PLAIN = _words(r"^(pred\w*|actual|true|truth|state|action|decision)s?([ _](class|label)e?s?)?$")
-_CHANCE = _words(r"^(prior|prob|probability|probabilities|prior probability|chance)$")
+_CHANCE = _words(r"^((prior )?prob(\.|ability|abilities)?|prior|chance|weight|pr?|pr?\(.*\))$")
+_SHARE = _words(r"^\D*(%|percent|pct)\D*$")
+# A label that starts by giving its whole axis a role.
+_TELLING = _words(r"^(pred(icted|iction)?|actual|true|test (pos|neg)\w*)")
 _COUNT = _words(r"^((row |grand )?(total|sum)|support)$")
 _TOTAL = _words(r"(sub|grand|row|col)?(total|sum)s?|^(all|overall|margin|support|σ)$")
 _MEAN = _words(r"^(all|overall|(grand )?total|mean|(macro |weighted )?(avg|average))$")
-_SCORE = _words(r"recall|precision|sensitivity|specificity|accuracy|f1|[pn]pv|[tf][pn]r")
-_SUMMARY = re.compile("|".join(words.pattern for words in (_TOTAL, _MEAN, _SCORE, _CHANCE)))
+_SCORE = _words(r"recall|precision|sensitivity|specificity|accuracy|f1|[pn]pv|[tf][pn]r|errors")
+_SUMMARY = re.compile("|".join(words.pattern for words in (_TOTAL, _MEAN, _SCORE, _CHANCE, _SHARE)))
 _HEADINGS = ("state", "states", "actual", "truth", "class", "label", "theta", "θ", "hypothesis")
 
 
@@ -59,7 +66,10 @@ def read_state_table(table: Any, name: str, across: str) -> tuple[Numbers, Label
     if _shared_truth(rows) < _shared_truth(columns) and roles[0] <= roles[1]:
         down, along = (listing(own[:2]) if own else "unlabelled" for own in (rows, columns))
         raise _transposed(name, f"its rows are {down} and its columns {along}")
-    _require_no_state_column(numbers, name, rows, columns, across)
+    fields = fields_of(table) if columns and rows in (None, tuple(range(len(numbers)))) else None
+    kinds = [str(x.dtype) for x in (fields or {}).values()]
+    is_tag = kinds[:1] in (["bool"], ["category"]) and kinds[0] not in kinds[1:]
+    _require_no_state_column(numbers, name, (rows, columns), across, is_tag)
     return numbers, rows, columns, (down, along)
 
 
@@ -76,14 +86,18 @@ def _truth(axis: Hashable) -> int:
 
 def _shared_truth(labels: Labels) -> int:
     """The role that every label gives its axis, as "Predicted 0" and "Predicted 1" do."""
-    roles = set(map(_truth, (labels or ())[:16]))
+    roles = {_truth(label) * _says(_TELLING, label) for label in (labels or ())[:16]}
     return roles.pop() if len(roles) == 1 and len(labels or ()) > 1 else 0
 
 
 def _require_no_state_column(
-    table: Numbers, name: str, rows: Labels, columns: Labels, across: str
+    table: Numbers, name: str, axes: tuple[Labels, Labels], across: str, is_tag: bool
 ) -> None:
-    """Refuse a column of numbers that names the states, as `reset_index` leaves."""
+    """Refuse a column of numbers that names the states, as `reset_index` leaves.
+
+    `is_tag` says that the first column alone was boolean or categorical.
+    """
+    rows, columns = axes
     if not columns or not isinstance(columns[0], str) or len(columns) < 2 or not _is_judged(table):
         return
     count = len(table)
@@ -96,6 +110,7 @@ def _require_no_state_column(
         evidence = [
             label.lower() in ("state", "states", "theta", "θ", "hypothesis"),
             is_counter and label.lower() in (*_HEADINGS, "index"),
+            i == 0 and is_bare and is_tag,
         ]
         if i == 0 and is_bare and len(columns) > 2:
             evidence.append(is_counter and across != "action" and table[:, 1:].sum(1).min() >= 1)
@@ -174,6 +189,8 @@ def _require_no_margin(
             continue
         if is_likelihood and _says(_COUNT, own[i]) and (lines[i] >= rest.sum(0)).all():
             raise _extra(name, kind, i, own, "looks like a count of cases", "rename it")
+        if is_likelihood and _says(_SHARE, own[i]) and len(rest) > 1:
+            raise _extra(name, kind, i, own, "holds percentages beside other numbers", "rename it")
         # Margins of shares or of means are averages. So may an honest action be.
         could_be_mean = own[i] in across or (
             is_likelihood and (kind == "row" or np.allclose(lines.sum(1), 1))
@@ -256,7 +273,10 @@ def _derived_column(table: np.ndarray) -> int | None:
     n, width = table.shape
     is_whole = (table == np.rint(table)).all(0)
     if is_whole.sum() >= 2 and not is_whole.all() and table[:, is_whole].sum(1).min() >= 10:
-        shares = ~is_whole & (table.max(0) <= 1) & (np.ptp(table, 0) > 0)
+        # Percentages may be whole by chance, and ties may be counted in halves.
+        is_percent = abs(table.sum(1) - 100).max() < width / 2
+        is_odd = (table % 0.5 != 0).any(0) & (not is_percent)
+        shares = ~is_whole & (is_odd | (table.max(0) <= 1)) & (np.ptp(table, 0) > 0)
         if shares.any():
             return int(shares.argmax())
     for start in range(width - n + 1) if 0 < width - n <= 8 else ():

@@ -11,11 +11,19 @@ from jaxtyping import Array, Float
 from decisionjax._arrays import Numbers, cast_floats, default_float, namespace, spoil
 from decisionjax._checks import as_indices, as_numbers, require_distributions, require_finite
 from decisionjax._display import Displayed
-from decisionjax._labels import Labels, align, is_lottery_table, positions, read_actions, read_table
+from decisionjax._labels import (
+    Labels,
+    align,
+    is_lottery_table,
+    labelled_coordinates,
+    positions,
+    read_actions,
+    read_table,
+)
 from decisionjax._matching import labels_of
 from decisionjax._observed import decide_at
 from decisionjax._problem import Parts, Problem, read_observation
-from decisionjax._pytree import assemble, pytree, static
+from decisionjax._pytree import assemble, pytree, replace, static
 from decisionjax._readings.line import cut_at, factors
 from decisionjax.experiments._base import Experiment
 from decisionjax.experiments._tables import Dense
@@ -182,9 +190,19 @@ def rule_for(
     )
 
 
+def _of_vectors(frame: Any) -> Rule:
+    """A rule from a frame with a column for each coordinate, numbered as by `to_frame`."""
+    actions, observations, columns = read_table(frame, "rule", ("observation", "action"))
+    if any(own not in (i, f"action {i}") for i, own in enumerate(columns or ())):
+        raise labelled_coordinates()
+    return replace(Rule(actions), observation_labels=observations)
+
+
 def as_rule_array(problem: Problem, rule: Any) -> tuple[Numbers, bool]:
     """A rule's array in the problem's order, and whether it holds probabilities."""
     n_actions, n_observations = problem.n_actions, problem.n_observations
+    if problem.parts.loss.action_shape and not isinstance(rule, Rule) and is_lottery_table(rule):
+        rule = _of_vectors(rule)
     if not isinstance(rule, Rule):
         frame = is_lottery_table(rule)
         bare = None if frame else Rule(actions=rule)

@@ -11,7 +11,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from decisionjax._arrays import Numbers, cast_floats, default_float, is_traced, namespace, spoil
+from decisionjax._arrays import (
+    Numbers,
+    cast_floats,
+    constant,
+    default_float,
+    is_traced,
+    namespace,
+    on_host,
+    spoil,
+)
 from decisionjax._batch import are_distributions
 from decisionjax._checks import require_fits
 from decisionjax._float64 import in_float64
@@ -109,6 +118,10 @@ def _unless_nan(risks: Array, cause: str) -> Array:
 
 
 _TOO_ROUGH = "the rule switches too often to be integrated; bin the readings with edges="
+_UNBOUNDED = (
+    "the rule has a pole, or grows so fast that readings past the nodes matter, so its risk may be "
+    "infinite; clip it, or give nodes= that reach further"
+)
 
 
 def _has_nodes_of(problem: Problem, rule: Any) -> Any:
@@ -188,23 +201,34 @@ def _one_function_risk(problem: Problem, act: FunctionRule) -> Float[Array, " st
         risks = function_excess(parts, act, depends) + parts.loss.floor
         return spoil(risks, parts.valid).astype(dtype)
 
-    if is_traced(problem.parts, depends) or not any(map(_is_far, real_readings(experiment))):
-        risks = integrate(problem.parts.anchored())
+    distances = [_distance(reading) for reading in real_readings(experiment)]
+    distance = namespace(distances).stack(distances).max()
+    if not is_traced(problem.parts, depends):
+        is_far = distance > 8
+        risks = in_float64(integrate, problem.parts) if is_far else integrate(problem.parts)
     else:
-        risks = in_float64(integrate, problem.parts)
+        is_held = dtype == np.float64 or distance <= 128
+        if not (is_traced(is_held) or is_held):
+            raise ValueError(
+                f"the means lie {distance:.3g} sd from 0, too far for a traced rule to read in "
+                "float32; subtract an offset, or turn on jax_enable_x64"
+            )
+        risks = spoil(integrate(problem.parts.anchored()), is_held)
     if problem.n_actions and not act.is_mixed:
         # An index has no derivative, though the reading at which it changes has.
         risks += frozen(jnp.zeros((), dtype), depends, "the place at which a rule jumps")
-    return _unless_nan(risks, _TOO_ROUGH)
+    return _unless_nan(risks, _TOO_ROUGH if problem.n_actions else _UNBOUNDED)
 
 
-def _is_far(reading: Any) -> bool:
-    """Whether float32 is too coarse to place a jump among these readings."""
-    return abs(np.asarray(reading.mean) + reading.origin).max() > 8 * np.min(reading.sd)
+def _distance(reading: Any) -> Numbers:
+    """How many sd the means lie from 0, which sets how finely float32 can place a reading."""
+    mean, sd = on_host(jax.tree.map(constant, (reading.mean, reading.sd)))
+    return (abs(mean + reading.origin) / sd).max()
 
 
 def function_risk(problem: Problem, function: Callable[[Any], Any]) -> Float[Array, " state"]:
     act = FunctionRule(problem, function)
+    act.require_steady()
     risks = _one_function_risk(problem, act)
     for reread in act.rereadings():
         agree = jnp.allclose(risks, _one_function_risk(problem, reread), 1e-6, 0)

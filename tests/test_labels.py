@@ -237,3 +237,37 @@ def test_rows_of_a_frame_and_an_index_keep_their_labels():
         assert dj.bayes_risk(dj.Problem(SMELLS, loss), [0.9, 0.1]) == pytest.approx(0.91)
     with pytest.raises(ValueError, match="unknown label 'eat'"):
         dj.Problem(SMELLS, [MEALS["eat"], MEALS["compost"]])
+
+
+def test_a_multinomial_takes_its_counts():
+    p = pd.DataFrame([[0.7, 0.2, 0.1], [0.1, 0.2, 0.7]], SMELLS.index, [*"abc"])
+    counts = dj.experiments.multinomial(3, p)
+    problem = dj.Problem(counts, MEALS)
+    for seen in ((3, 0, 0), {"c": 0, "b": 0, "a": 3}, pd.Series({"b": 0, "a": 3, "c": 0})):
+        assert dj.posterior(problem, [0.5, 0.5], seen)[0] == pytest.approx(343 / 344)
+    rule = dj.bayes_rule(problem, [0.5, 0.5])
+    assert rule(tuple(counts.outcomes.T)).tolist() == rule.actions.tolist()
+    assert counts.read(tuple(counts.outcomes.T)).tolist() == list(range(10))
+    for seen, cause in [([3, 0, 0], "counts or a batch"), ((1, 0, 0), "must be 3")]:
+        with pytest.raises(ValueError, match=cause):
+            dj.decide(problem, [0.5, 0.5], seen)
+
+
+def test_a_list_of_tuples_is_a_batch_for_a_product():
+    problem = dj.Problem(dj.experiments.product(SMELLS, SMELLS), MEALS)
+    found = dj.posterior(problem, [0.5, 0.5], [("fine", "fine"), ("off", "fine")])
+    assert found[:, 0].tolist() == pytest.approx([64 / 73, 16 / 37])
+
+
+def test_labelled_coordinates_are_refused_and_a_rules_own_frame_is_read():
+    targets = pd.DataFrame({"x": [0, 1.0], "y": [10, 20.0]}, SMELLS.index)
+    problem, point = dj.Problem(SMELLS, dj.losses.squared(targets)), {"y": 10.0, "x": 0.0}
+    for rule in (
+        lambda _: point,
+        {"fine": point, "off": point},
+        pd.DataFrame(point, SMELLS.columns),
+    ):
+        with pytest.raises(ValueError, match="coordinates have labels"):
+            dj.risk(problem, rule)
+    rule = dj.bayes_rule(problem, [0.5, 0.5])
+    np.testing.assert_allclose(dj.risk(problem, rule.to_frame()[::-1]), dj.risk(problem, rule))

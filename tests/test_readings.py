@@ -318,3 +318,39 @@ def test_means_far_apart_keep_their_switches():
     near(dj.risk(problem, dj.bayes_rule(problem, prior)), [0, norm.sf(cut), norm.cdf(cut - 1)])
     beliefs = dj.posterior(problem, [0.5, 0.25, 0.25], np.full(300, 1e5 + 0.503))
     near(beliefs[:, 1], 1 / (1 + np.exp(0.003)))
+
+
+def test_a_function_that_draws_is_refused():
+    rng, counts = np.random.default_rng(0), dj.Problem(experiments.binomial(4, EVEN), 1 - np.eye(2))
+    for problem, rule in [
+        (naming([0, 1]), lambda x: x + rng.normal() > 0.5),
+        (counts, lambda k: k > 2 or (k == 2 and rng.random() < 0.05)),
+    ]:
+        with pytest.raises(ValueError, match="different answers"):
+            dj.risk(problem, rule)
+
+
+def test_risks_that_may_be_infinite_are_refused(dtype):
+    problem = dj.Problem(experiments.normal([0.33, 1], 3), losses.squared(np.exp([0.33, 1])))
+    for rule in (lambda x: x - 1 / x, lambda x: jnp.exp(x - 4.5)):
+        with pytest.raises(ValueError, match="may be infinite"):
+            dj.risk(problem, rule)
+    near(dj.risk(problem, lambda x: x), 9 + (np.exp([0.33, 1]) - [0.33, 1]) ** 2, 1e-5)
+
+
+def test_a_traced_rule_on_far_readings_is_right_or_refused(dtype):
+    def sizes():
+        problem = naming([1e6, 1e6 + 1])
+        return jax.vmap(lambda cut: dj.risk(problem, lambda x: x - 1e6 > cut)[0])(EVEN)
+
+    if dtype == np.float64:
+        near(sizes(), norm.sf(EVEN))
+    else:
+        with pytest.raises(ValueError, match="subtract an offset"):
+            sizes()
+
+
+def test_a_functions_own_large_integers():
+    n, p = 100_000, np.array([0.5])
+    problem = dj.Problem(experiments.binomial(n, p), losses.squared(p**2))
+    near(dj.risk(problem, lambda k: k * (k - 1) / (n * (n - 1))), 2.5e-6, 1e-10)

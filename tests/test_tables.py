@@ -181,6 +181,10 @@ def test_tabulate_is_differentiable_in_what_fn_closes_over():
         (COUNTS.assign(Total=[105, 122]), "count of cases"),
         (pd.crosstab([0, 0, 1, 1, 1], [*"ababb"]).reset_index(), "name the states"),
         (COUNTS.assign(state=[7, 9]).iloc[:, ::-1], "name the states"),
+        (COUNTS.assign(**{"% of total": [49, 51]}), "percentages"),
+        (COUNTS.assign(Errors=[20, 31]), "summary"),
+        (COUNTS.set_axis([*"xy"], axis=1).assign(Mean=[1.36, 1.92]), "computed from"),
+        (TURNED.set_axis(["Test positive", "Test negative"]), "transposed"),
         (TURNED.set_axis(["Predicted 0", "Predicted 1"]), "transposed"),
         (TURNED.set_axis(["true a", "true b"], axis=1), "transposed"),
         (TURNED.set_axis(pd.MultiIndex.from_product([["Predicted"], CLASSES])), "transposed"),
@@ -197,6 +201,9 @@ def test_what_does_not_belong_in_a_loss_or_in_logarithms_is_refused():
     costs = pd.DataFrame([[0, 3], [10, 1]], columns=["eat", "compost"])
     for table, cause in [
         (costs.assign(probability=[0.9, 0.1]), "looks like a prior"),
+        (costs.assign(**{"P(state)": 0.5}), "looks like a prior"),
+        (costs.assign(sick=[False, True]).iloc[:, ::-1], "name the states"),
+        (costs.assign(grade=pd.Categorical([4, 7])).iloc[:, ::-1], "name the states"),
         (costs.reset_index(), "name the states"),
         (costs.assign(theta=[0.2, 0.6]), "name the states"),
         (costs.set_axis([10, 20], axis=1).rename_axis("demand").reset_index(), "name the states"),
@@ -210,4 +217,7 @@ def test_what_does_not_belong_in_a_loss_or_in_logarithms_is_refused():
 def test_axes_with_everyday_names_pass():
     for rows, columns in [("demand", "target"), ("predicted demand", "order")]:
         assert dj.Problem(None, COUNTS.rename_axis(index=rows, columns=columns)).n_actions == 2
+    surprises = ["better than predicted", "worse than predicted"]
+    trades = pd.DataFrame(COUNTS.to_numpy(), surprises, ["buy gold", "sell gold"])
+    assert dj.Problem(None, trades).n_actions == 2
     assert build(COUNTS.rename_axis("actual_predicted")).n_observations == 2

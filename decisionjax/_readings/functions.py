@@ -24,9 +24,10 @@ from decisionjax._arrays import (
 )
 from decisionjax._checks import require_fits
 from decisionjax._problem import Parts
-from decisionjax._readings.line import Line, by_state, step_risk
+from decisionjax._readings.line import Line, by_state, step_risk, with_tails
 from decisionjax._readings.quadrature import average, require_few_readings
 from decisionjax.experiments._base import indices
+from decisionjax.experiments._tables import Dense
 
 # Cells between two nodes. With two readings, errors along one average out along the other.
 _CELLS, _CELLS_OF_TWO = 128, 32
@@ -48,8 +49,20 @@ def _unless_it_jumps_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return primals[0], spoil(tangents[0], ~primals[1])
 
 
-def _pieces(act: Act, depends: Any, nodes: Numbers, cells: int) -> tuple[Numbers, Numbers]:
-    """Cuts `[row, cut]` and the acts between them, for `act([row or 1, k]) -> [row, k, ...]`."""
+def _has_pole(at_edges: Numbers, at_cuts: Numbers) -> Any:
+    """Whether the function at some cut dwarfs its values two cells away on either side."""
+    sizes, peaks = (abs(x).reshape(*x.shape[:2], -1).sum(2) for x in (at_edges, at_cuts))
+    beside = namespace(sizes).maximum(sizes[:, :-5], sizes[:, 5:])
+    return ((peaks[:, 2:-2] > 50 * beside) & (beside > 0)).any()
+
+
+def _pieces(
+    act: Act, depends: Any, nodes: Numbers, cells: int, is_real: bool
+) -> tuple[Numbers, Numbers]:
+    """Cuts `[row, cut]` and the acts between them, for `act([row or 1, k]) -> [row, k, ...]`.
+
+    Real actions are NaN if they have a pole.
+    """
     edges = nodes[:-1, None] + (nodes[1:] - nodes[:-1])[:, None] * (np.arange(cells) / cells)
     edges = namespace(edges).append(edges, nodes[-1])[None]
     at_edges = 1.0 * constant(act(edges))
@@ -74,6 +87,8 @@ def _pieces(act: Act, depends: Any, nodes: Numbers, cells: int) -> tuple[Numbers
     if is_traced(depends) and held.dtype.kind == "f":
         least = xp.maximum(across / 4, 1e-5 * abs(at_edges).max())
         held += _unless_it_jumps(depends, (distance(at_low, at_high) > least).any())
+    if is_real:
+        held = spoil(held, ~_has_pole(at_edges, xp.maximum(abs(at_low), abs(at_high))))
     return cuts[:, :-1], held
 
 
@@ -107,9 +122,19 @@ def _listed_excess(parts: Parts, cuts: Array, held: Array) -> Float[Array, " sta
     return average(line.others, conditional, width, loss.largest_excess().max())
 
 
+@jax.jit
+def _unless_tails_matter(parts: Parts, excess: Array, outermost: Array) -> Array:
+    """NaN where readings past the nodes would count, given the real actions `[row, 2]` there."""
+    (experiment, loss), outermost = cast_floats((parts, outermost), default_float())
+    reading = Line.of(experiment).reading
+    tails = reading.masses(with_tails(reading.nodes[np.array([0, -1])]))[:, ::2]
+    beyond = jax.vmap(lambda pair: loss.action_risk(Dense(tails), pair[None])[0])(outermost).max(0)
+    return spoil(excess, beyond <= 1e-5 * jnp.maximum(excess, loss.largest_excess().max()))
+
+
 def function_excess(parts: Parts, act: Act, depends: Any) -> Float[Array, " state"]:
     """The expected excess of the rule `act`, whose parameters' `dependence` is `depends`."""
-    line = Line.of(parts.experiment)
+    line, is_real = Line.of(parts.experiment), parts.loss.n_actions is None
     require_few_readings(line.others)
 
     def along(line: Line, others: Any, reading: Numbers) -> Numbers:
@@ -122,8 +147,10 @@ def function_excess(parts: Parts, act: Act, depends: Any) -> Float[Array, " stat
         nodes = constant(line.reading.nodes)
         require_fits("the rule's pieces", *sizes, len(nodes), 16 * _CELLS, mend="bin the reading")
         outcomes = [index.reshape(-1, 1) for index in np.indices(sizes)]
-        pieces = _pieces(functools.partial(along, line, outcomes), depends, nodes, _CELLS)
-        return _listed_excess(parts, *(pieces if is_traced(pieces) else _merged(*pieces)))
+        pieces = _pieces(functools.partial(along, line, outcomes), depends, nodes, _CELLS, is_real)
+        excess = _listed_excess(parts, *(pieces if is_traced(pieces) else _merged(*pieces)))
+        outermost = constant(pieces[1][:, np.array([0, -1])])
+        return _unless_tails_matter(parts, excess, outermost) if is_real else excess
 
     experiment, loss = cast_floats(parts, default_float())
     line = Line.of(experiment)
@@ -131,7 +158,7 @@ def function_excess(parts: Parts, act: Act, depends: Any) -> Float[Array, " stat
 
     def conditional(readings: tuple[Array, ...]) -> Array:
         given = functools.partial(along, line, [x + by for x, by in zip(readings, origins)])
-        cuts, held = _pieces(given, depends, constant(line.reading.nodes), _CELLS_OF_TWO)
+        cuts, held = _pieces(given, depends, constant(line.reading.nodes), _CELLS_OF_TWO, is_real)
         return _excess(line, loss, cuts[0], held[0])
 
     width = 8 * _CELLS_OF_TWO * len(line.reading.nodes) + 4096 * loss.n_states

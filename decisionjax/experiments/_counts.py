@@ -17,11 +17,13 @@ from decisionjax._checks import (
     require_fits,
     require_non_negative,
 )
+from decisionjax._containers import unpack
 from decisionjax._counting import compositions
 from decisionjax._labels import Labels, read_by_state
 from decisionjax._pytree import pytree, replace
 from decisionjax.experiments._base import Experiment
 from decisionjax.experiments._held import held, is_replaying
+from decisionjax.experiments._multinomial import Multinomial
 from decisionjax.experiments._tables import Logged, Repeated, log_sums, logged, safe_log
 
 # Below this many states, sharing equal rows saves less than the indexing costs.
@@ -102,13 +104,13 @@ def _from_deviances(counts: np.ndarray, log_ways: np.ndarray, p: Numbers, n: int
     return table
 
 
-def _trials(counts: np.ndarray, p: Numbers, /, **fields: Any) -> Experiment:
+def _trials(counts: np.ndarray, p: Numbers) -> Logged:
     n = int(counts[0].sum())
     factorials = _log_factorials(n)
     table, edge = _counting(counts, factorials[-1] - factorials[counts].sum(1), p, n)
     if is_traced(table):  # In float32, roundings take the rows' sums away from 1.
         table -= constant(log_sums(table))[:, None]
-    return logged(table, edge=edge, **fields)
+    return logged(table, edge=edge)
 
 
 def binomial(n: int, p: Any) -> Experiment:
@@ -130,15 +132,19 @@ def multinomial(n: int, p: Any) -> Experiment:
     """The counts of `n` trials over categories of probability `p[state, category]`.
 
     Observations run in ascending order from (0, …, 0, n) to (n, 0, …, 0); `.outcomes` lists them.
+    One is given by its index, as a tuple of counts, or labelled by `p`'s categories.
     """
-    n = as_count(n, "n", 0)
+    n, axes = as_count(n, "n", 0), unpack(p, "p").labels
     p, states = read_by_state(p, "p")
     require_axes(p, "p", "state", "category")
+    named = axes[1] if axes[0] == states else axes[0]
+    named = None if named == tuple(range(p.shape[1])) else named  # A default header only counts.
     p = spoil(p, require_distributions(p, "p", (states, None)))
 
     def build(p: Numbers) -> Experiment:
         counts = compositions(n, p.shape[1], "the likelihood", len(p))
-        return _trials(counts, p / constant(p.sum(1, keepdims=True)), counts=counts)
+        bare = _trials(counts, p / constant(p.sum(1, keepdims=True)))
+        return Multinomial(bare.offsets, bare.peaks, bare.edge, counts, trials=n, categories=named)
 
     return sharing_rows(build, p, states)
 

@@ -133,6 +133,8 @@ class Product(Experiment):
         return Product(tuple(readers), self.labels)
 
     def read(self, observation: Any) -> Any:
+        if isinstance(observation, list) and set(map(type, observation)) == {tuple}:
+            observation = tuple(map(list, zip(*observation, strict=True)))
         if not isinstance(observation, tuple):
             return super().read(observation)
         if len(observation) != len(self.factors):

@@ -129,15 +129,10 @@ class Logged(Tabular):
     peaks: Float[Numbers, " observation"]
     # Zeros that carry the derivative of entries whose logarithm is -inf.
     edge: Float[Numbers, "state observation"] | None = None
-    counts: Int[Numbers, "observation category"] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.offsets.shape[-2:]
-
-    @property
-    def outcomes(self) -> Numbers:
-        return super().outcomes if self.counts is None else self.counts
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(np.exp(np.asarray(self.offsets) + np.asarray(self.peaks)), dtype)
