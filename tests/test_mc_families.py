@@ -299,6 +299,12 @@ def test_counts_that_the_library_draws_badly():
     assert (error < 4 * found.standard_errors).all()
 
 
+def test_student_draws_at_any_degrees_of_freedom():
+    df = np.array([0.7, 3, 30, 1e5, np.inf])
+    site = own(lambda: tfd.StudentT(np.float32(df), 1.0, 2.0))
+    assert_distributed(site, (), stats.t(df, 1, 2), np.float32)
+
+
 def test_a_large_offset_does_not_swallow_the_noise():
     for args, model in [
         ((1.7e9,), gen(lambda t: abs(genjax.normal(t, 10.0) @ "x" - t))),

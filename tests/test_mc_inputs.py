@@ -307,6 +307,12 @@ def test_states_are_matched_to_an_outcomes_fields_by_name():
     weather = collections.namedtuple("Weather", "wet cold")
     states = pd.DataFrame({"wet": [1, 0], "cold": [0, 1]})
     table = pd.DataFrame([[1.0], [2.0]], pd.MultiIndex.from_frame(states))
+    for loss, given in [
+        (table.to_numpy(), [(1, 0), (0, 1)]),
+        (table.rename_axis([None] * 2), None),
+    ]:
+        with pytest.raises(ValueError, match="do not name them"):
+            mc.from_draws(states, loss, states=given)
     for draws in ({"wet": [1], "cold": [0]}, weather([1], [0])):
         assert mc.from_draws(draws, table).value == 1
         for given in (states, states.to_dict("records")):
@@ -324,6 +330,8 @@ def test_a_models_columns_and_dimensions_are_matched():
     square = xr.DataArray([[1.0, 2], [3, 4]], {"s": [*"ab"], "t": [*"uv"]})
     for pair in [(design, design[["dose", "age"]]), (square, square.T[::-1])]:
         assert value(lambda _, x, y: abs(x - y).sum(), *pair) == 0
+    with pytest.raises(ValueError, match="unknown label 'd'"):
+        value(lambda _, x, y: x @ y, pd.Series(1.0, [*"abc"]), pd.Series(1.0, [*"cbd"]))
     assert value(lambda _, x, y: x - y, np.uint32(3), np.uint32(5)) == -2
 
 
@@ -340,10 +348,13 @@ def test_chains_are_found_in_columns_and_in_any_field():
     for draws in (
         frame.reset_index().sample(frac=1, random_state=0),
         frame.reset_index().rename(columns={"chain": ".chain", "draw": ".iteration"}),
+        frame.reset_index("draw"),
         pd.concat({"only": frame}, names=["model"]),
         {"bare": walks.ravel(), "x": frame["x"]},
     ):
         assert worth(draws) == pytest.approx(expected, rel=1e-4)
+    pytest.importorskip("xarray")
+    assert worth(frame.to_xarray().sel(chain=0)) < 50
 
 
 def test_missing_draws_are_refused_if_the_loss_reads_them():

@@ -84,6 +84,12 @@ GAMBLES = [
     pytest.param(lambda k: 4e5 * jnp.maximum(long_and_short(k) - 3.7, 0), 1, id="long and short"),
     slow(lambda k: 7e5 * corner(k), 1, id="corner"),
     slow(lambda k: 5e5 * tie(k), 1, id="equal counts"),
+    slow(
+        lambda k: 1e7 * jnp.maximum(0.15 - jnp.linalg.norm(random.normal(k, (3,)) + 1), 0),
+        1,
+        id="near miss",
+    ),
+    slow(lambda k: 1e5 * jax.nn.relu(1 - abs(random.normal(k) - 1) / 3e-4), 1, id="tent"),
     slow(both, 1, id="two at once"),
     slow(chosen, 1, id="look-up"),
 ]

@@ -163,6 +163,21 @@ def test_a_global_is_seen_inside_what_jax_remembers(monkeypatch):
         assert np.base_repr(int(mean(digits)), 4) == str(1 + shift) * len(REMEMBERED)
 
 
+@pytest.mark.parametrize("kind", [float, int])
+def test_an_array_edited_in_place_is_seen_though_jax_holds_a_copy(kind):
+    weights = np.ones(3, kind)
+    weigh = jax.jit(lambda x: jnp.dot(weights, x * jnp.ones(3)))
+
+    def nested(x):
+        return lax.scan(lambda x, _: (weigh(x), None), x, length=1)[0]
+
+    weigh(1.0)
+    for size in (1, 5):
+        weights[:] = size
+        for function in (weigh, nested, lambda x: (x * weights).sum()):
+            assert mean(function) == 3 * size
+
+
 def test_a_global_is_seen_inside_a_seeded_genjax_model(monkeypatch):
     genjax = pytest.importorskip("genjax")
     model = genjax.gen(lambda: (genjax.flip(1.0) @ "sure") + SHIFT)

@@ -67,10 +67,13 @@ def read_loss_table(loss: Any, outcome: Any, states: Any, actions: Any) -> tuple
     if header is not None and not _counts(header):
         table, labels = align(table, header, labels, "loss", 1), labels or header
     states = _by_row_name(states, rows)
+    _require_named_fields(states, outcome)
     if rows is not None and numbers(rows, "loss's index") is not None and not _is_bare(loss, rows):
         levels = loss.index.names if is_instance(loss, "pandas", "DataFrame") else ()
         if set(levels) == set(_field_names(outcome) or [object()]):  # The levels name the fields.
             rows = tuple(_flat(row, outcome) for row in loss.index.to_frame().to_dict("records"))
+        else:
+            _require_named_fields(rows, outcome)
         states = rows if states is None else _outcomes(states, outcome)
         table = align(table, rows, python_values("states", states), "loss")
     floor = table.min(1)  # Split off in float64, so that an offset costs no digits.
@@ -78,6 +81,17 @@ def read_loss_table(loss: Any, outcome: Any, states: Any, actions: Any) -> tuple
     if not is_traced(regret) and not 1e-30 < regret.max() < 1e30:
         intact(regret.max(), "loss")
     return Table(floor, regret, _read_states(states, outcome, len(floor))), labels
+
+
+def _require_named_fields(states: Any, outcome: Any) -> None:
+    """JAX sorts a dict's fields, so the order in which they were written is lost."""
+    if states is None or not isinstance(outcome, Mapping) or len(outcome) < 2:
+        return
+    if isinstance(states, jax.Array) or not all(isinstance(state, Mapping) for state in states):
+        raise ValueError(
+            f"The outcome has the fields {list(outcome)}, but its states do not name them. Give "
+            "states= as dicts or a data frame, or name the levels of loss's index."
+        )
 
 
 def _counts(labels: tuple[Hashable, ...]) -> bool:

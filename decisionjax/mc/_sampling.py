@@ -152,6 +152,10 @@ def _draw(d: Any, stream: Array, index: Array) -> Array:
             return d.low + (d.high - d.low) * _noise.uniform(stream, index, shape(d), d.dtype)
         case "Exponential":
             return _noise.exponential(stream, index, shape(d), d.dtype) / d.rate
+        case "StudentT":  # The library's own never returns if `df` is infinite.
+            half = _spread(d, jnp.minimum(d.df, 1e12) / 2)
+            stretch = jnp.exp((jnp.log(half) - _log_gamma(first, index, half)) / 2)
+            return d.loc + d.scale * stretch * _noise.normal(second, index, shape(d), d.dtype)
         case "TruncatedNormal":
             return _truncated_normal(d, _noise.uniform(stream, index, shape(d), d.dtype))
         case "GeneralizedPareto":

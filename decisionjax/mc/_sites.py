@@ -76,9 +76,17 @@ class Inputs:
         for axis, own in enumerate(labels):
             # A default header only counts the columns.
             if own is not None and not (axis and own == tuple(range(len(own)))):
-                order = self._orders.setdefault(frozenset(own), own)
-                values = align(values, own, order, name, axis)
+                values = align(values, own, self._order_of(own), name, axis)
         return values
+
+    def _order_of(self, labels: tuple[Hashable, ...]) -> Labels:
+        """As many names, most of them shared, are meant to be the same ones."""
+        own = frozenset(labels)
+        if own not in self._orders and all(isinstance(label, str) for label in own):
+            for known, order in self._orders.items():
+                if len(known) == len(own) and 2 * len(known & own) > len(own):
+                    return order
+        return self._orders.setdefault(own, labels)
 
 
 def as_arrays(observed: Any, inputs: Inputs, address: Address = ()) -> Any:

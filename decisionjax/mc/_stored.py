@@ -142,6 +142,12 @@ def _numbering(draws: Any) -> list[np.ndarray]:
             return [np.asarray(index.get_level_values(name)) for name in names]
     fields = draws if isinstance(draws, Mapping) else columns(draws) or {}
     named = {str(key).lower().strip("._"): fields[key] for key in fields}  # As R and Stan do.
+    for index in indexes:
+        named |= {
+            key: index.get_level_values(key) for key in index.names if key in ("chain", "draw")
+        }
+    if "chain" in getattr(draws, "coords", ()) and "chain" not in named and "draw" in named:
+        named["chain"] = np.zeros(len(named["draw"]))  # One chain was selected.
     if "chain" in named and np.ndim(named["chain"]) == 1 and not is_traced(named["chain"]):
         chain = np.asarray(named["chain"])
         return [chain, np.asarray(named.get("draw", np.arange(len(chain))))]

@@ -1,7 +1,7 @@
 """Running a traced draw with one of its random choices pushed to where draws seldom go.
 
-A rare event comes from noise far in a tail, or from a comparison or look-up that seldom goes the
-other way. `find_levers` lists those places in a program, and `evaluate` pulls some of them.
+A rare event comes from noise far in a tail, or from a comparison, hinge or look-up that seldom
+goes the other way. `find_levers` lists those places in a program, and `evaluate` pulls some.
 """
 
 import enum
@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jax.scipy.special import gammaln, ndtri
 from jaxtyping import Array
 
-from decisionjax.mc._tracing import bind, constants_of, opened
+from decisionjax.mc._tracing import bind, constants_of, is_array_code, opened
 
 # An equation's position in a program, after those of the equations that enclose it.
 Path = tuple[int, ...]
@@ -95,6 +95,10 @@ def _loops(jaxpr: Jaxpr) -> bool:
     )
 
 
+def _size(jaxpr: Jaxpr) -> int:
+    return sum(1 + sum(map(_size, jaxprs_in_params(equation.params))) for equation in jaxpr.eqns)
+
+
 def _is_noise(equation: Any, origin: Origin) -> bool:
     if equation.primitive.name == "convert_element_type":  # `_noise` does its own hashing.
         is_real = jnp.issubdtype(equation.params["new_dtype"], jnp.floating)
@@ -102,7 +106,7 @@ def _is_noise(equation: Any, origin: Origin) -> bool:
     return origin != Origin.FIXED and equation.primitive.name in ("random_bits", "random_gamma")
 
 
-def _options(equation: Any, origins: list[Origin]) -> int:
+def _options(equation: Any, origins: list[Origin], hinges: bool) -> int:
     """How many ways a choice that depends on the draw can go; 0 for any other equation."""
     name = equation.primitive.name
     if Origin.DRAWN not in origins:
@@ -110,6 +114,8 @@ def _options(equation: Any, origins: list[Origin]) -> int:
     operand = equation.invars[0].aval
     if name in _TESTS:  # A value is compared with itself only to ask about NaN.
         return int(len(set(map(id, equation.invars))) == len(equation.invars))
+    if name in ("max", "min"):  # A hinge, if one side is fixed.
+        return int(hinges and Origin.FIXED in origins and operand.dtype.kind in "fi")
     if name in ("argmax", "argmin"):
         return operand.shape[equation.params["axes"][0]]
     if name in ("dynamic_slice", "gather") and origins[0] == Origin.FIXED:
@@ -122,6 +128,7 @@ def find_levers(
 ) -> tuple[dict[Path, Lever], list[Origin]]:
     """The noise in a program, the choices that `wanted` outputs need, and each output's origin."""
     levers: dict[Path, Lever] = {}
+    libraries: set[Path] = set()  # Calls that make noise, whose hinges only guard its range.
 
     def walk(jaxpr: Jaxpr, inputs: Any, wanted: Any, path: Path, repeats: int) -> list[Origin]:
         live = {id(var) for var, flag in zip(jaxpr.outvars, wanted) if flag}
@@ -139,7 +146,9 @@ def find_levers(
     def visit(equation: Any, given: Any, needed: Any, path: Path, repeats: int) -> list[Origin]:
         name, origin = equation.primitive.name, max(given, default=Origin.FIXED)
         if origin == Origin.FIXED or not _bodies(equation):
-            is_noise, options = _is_noise(equation, origin), any(needed) * _options(equation, given)
+            hinges = not any(path[:depth] in libraries for depth in range(len(path)))
+            is_noise = _is_noise(equation, origin)
+            options = any(needed) * _options(equation, given, hinges)
             if (is_noise or options) and (size := repeats * equation.outvars[0].aval.size):
                 number = levers[path].number if path in levers else len(levers)
                 levers[path] = Lever(number, size, options, given)
@@ -150,7 +159,10 @@ def find_levers(
         for branch, body in enumerate(map(opened, _bodies(equation))):
             # These choose among algorithms, and the one not chosen may compute anything.
             is_sampler = name in _CALLS and Origin.HASHED in given and _loops(body)
-            forced = any(needed) and not (is_sampler or name.startswith(("while", "custom")))
+            if Origin.HASHED in given and is_array_code(body.debug_info.func_filename):
+                libraries.add(path)
+            is_custom = name.startswith("custom") and _size(body) > 2  # Not `relu`.
+            forced = any(needed) and not (is_sampler or is_custom or name == "while")
             kept = [forced and (flag or place < carries) for place, flag in enumerate(needed)]
             inputs, before = given[skipped:], None
             while inputs != before:
@@ -240,6 +252,9 @@ def _pulled(equation: Any, inputs: list[Any], lever: Lever, pull: Pull, step: An
         if name in ("eq", "ne") and jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating):
             # Counts may be floats. Other reals are equal only by chance.
             hit &= (jnp.remainder(inputs[0], 1) == 0) & (jnp.remainder(inputs[1], 1) == 0)
+    elif name in ("max", "min"):  # The drawn side wins by as much as it lost.
+        fixed, drawn = inputs[:: -1 if lever.origins[0] else 1]
+        other = jnp.where(value == drawn, value, 2 * fixed - drawn)
     elif name in ("argmax", "argmin"):
         other = (value + pull.option) % lever.options
     else:

@@ -7,13 +7,16 @@ that callers may extend, and a new value there passes them by without clearing t
 
 import contextlib
 import functools
+import gc
 import os
 import re
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 _CONTEXT = jax.make_user_context()
@@ -54,9 +57,32 @@ class _Occasion:
         return other is self or (isinstance(other, _Occasion) and _looks_up_array_code())
 
 
+@functools.cache
+def _narrowing_caches() -> list[Any]:
+    """Where JAX keeps its 32-bit copies of NumPy arrays. A new entry leads to it."""
+    array = np.zeros(1)
+    with jax.enable_x64(False):
+        holder = jax.make_jaxpr(lambda x: jax.lax.add(x, array))(np.float32([0]))
+    found = gc.get_referrers(*weakref.getweakrefs(array))
+    del holder
+    return [x for x in found if type(x).__name__ == "WeakKeyWeakValueCache"]
+
+
+def _refresh_narrowed() -> None:
+    """While any trace holds such a copy, JAX reuses it even if the array has been edited."""
+    for cache in _narrowing_caches():
+        held = [x() for x in gc.get_referents(cache) if isinstance(x, weakref.ref)]
+        for array, copy in zip(held[::2], held[1::2]):
+            is_pair = type(array) is np.ndarray and type(copy).__name__ == "TypedNdArray"
+            if is_pair and array.shape == copy.shape and array.dtype != copy.dtype:
+                with np.errstate(all="ignore"):
+                    np.copyto(np.asarray(copy), array, "unsafe")
+
+
 @contextlib.contextmanager
 def afresh() -> Iterator[None]:
     """Inside, tracing runs all of a user's Python, and matrix products have full precision."""
+    _refresh_narrowed()
     with _CONTEXT(_Occasion()), jax.default_matmul_precision("highest"):
         yield
 
