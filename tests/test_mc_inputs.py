@@ -197,7 +197,7 @@ def test_a_models_stray_index_or_overflow_is_refused():
         return jnp.array([1.0, 2.0])[coin(key, 0.5) * step]
 
     def multiplied(key, step):
-        return coin(key, 0.5) * step * 2**30
+        return coin(key, 0.5) * step * 2**15 * 2**15
 
     for model in (indexed, multiplied):
 

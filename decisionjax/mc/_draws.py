@@ -9,6 +9,7 @@ from decisionjax._arrays import is_traced
 from decisionjax.mc._decide import CONFIDENCE, make_plan, run
 from decisionjax.mc._estimate import Estimate
 from decisionjax.mc._losses import read_loss
+from decisionjax.mc._sources import StoredSource
 from decisionjax.mc._staging import Program
 from decisionjax.mc._stored import stored_source
 from decisionjax.mc._widths import in_enough_bits, prefer_64_bits
@@ -48,14 +49,18 @@ def from_draws(
     source = stored_source(draws, weights, log_weights, chain_axis)
     read, labels = read_loss(loss, source.outcome, states, actions)
     if callable(loss):
-        _require_present(source.draws, read.program)  # type: ignore[union-attr]
+        _require_present(source, read.program)  # type: ignore[union-attr]
     return run(source, read, labels, make_plan(source.count, confidence, source.count, None))
 
 
-def _require_present(draws: Any, loss: Program) -> None:
+def _require_present(source: StoredSource, loss: Program) -> None:
     """A comparison would turn a missing number into a plain False."""
-    for place, (path, field) in enumerate(jax.tree.leaves_with_path(draws)):
-        if not is_traced(field) and np.isnan(field).any() and loss.reads(place):
+    counts: Any = slice(None)  # A draw without weight may be anything.
+    for weights, nothing in ((source.factors, 0), (source.log_weights, -np.inf)):
+        if weights is not None and not is_traced(weights):
+            counts = weights > nothing
+    for place, (path, field) in enumerate(jax.tree.leaves_with_path(source.draws)):
+        if not is_traced(field) and np.isnan(field)[counts].any() and loss.reads(place):
             raise ValueError(
                 f"draws{jax.tree_util.keystr(path)} has missing entries (NaN). Fill them in, or "
                 "leave those draws out."
