@@ -162,19 +162,17 @@ def speed():
     for case in cases():
         plain, jitted, mapped, looped = timings = time_case(case)
         pairs = [(peer.warm, ours.warm) for peer in (mapped, looped) for ours in (jitted, plain)]
-        is_exact = not plain.result.standard_errors.any()
-        if not is_exact:
-            ratios.append([peer / ours for peer, ours in pairs])
+        ratios.append([peer / ours for peer, ours in pairs])
         rows.append(
             [
-                f"{case.name}, {len(case.values)} values" + ", summed exactly" * is_exact,
+                f"{case.name}, {len(case.values)} values",
                 duration(jitted.warm),
                 duration(plain.warm),
                 *itertools.starmap(versus, pairs),
                 " / ".join(duration(timing.cold) for timing in timings),
             ]
         )
-    rows.append(["geometric mean of those sampled", "", "", *map(mean_ratio, zip(*ratios)), ""])
+    rows.append(["geometric mean", "", "", *map(mean_ratio, zip(*ratios)), ""])
     peers = ("jit(vmap)", "loop, compiled body")
     against = [f"{peer}, against {ours}" for peer in peers for ours in ("jitted", "plain")]
     header = ["model", "jit(mc.sweep)", "plain mc.sweep", *against, "first calls"]
