@@ -23,21 +23,29 @@ def _words(pattern: str) -> re.Pattern[str]:
 
 
 _SEEN = _words(
-    r"predict\w*|preds?|classified|^test (pos|neg)\w*|y?hat"
+    r"predict\w*|preds?|classified|^test ?(pos|neg|[+−-])\w*|^(pos|neg)\w* test|y?hat"
     r"|^(observation|action|decision|forecast)s?$"
 )
 _TRUE = _words(r"actuals?|true|truth|reference|gold|^(state|target)s?$")
 # A loss's axes have all sorts of names, such as "target", so only these are evidence alone.
 _PLAIN = _words(r"^(pred\w*|actual|true|truth|state|action|decision)s?([ _](class|label)e?s?)?$")
-_CHANCE = _words(r"^((prior )?prob(\.|ability|abilities)?|prior|chance|weight|pr?|pr?\(.*\))$")
+_CHANCE = _words(
+    r"prior|prob|probabilit(y|ies)|chance|prevalence|base.rate|belief|likelihood"
+    r"|^weight$|^pr?(\(|_|$)\w*"
+)
+_STATISTICS: dict[re.Pattern[str], Any] = {
+    _words(r"max(imum)?|best|worst"): np.max,
+    _words(r"min(imum)?|best|worst"): np.min,
+    _words(r"mean|average|avg|all|overall"): np.mean,
+}
 _SHARE = _words(r"^\D*(%|percent|pct)\D*$")
 # A label that starts by giving its whole axis a role.
-_TELLING = _words(r"^(pred(icted|iction)?|actual|true|test (pos|neg)\w*)")
+_TELLING = _words(r"^(pred(icted|iction)?|actual|true|test ?(pos|neg|[+−-])\w*|(pos|neg)\w* test)")
 _COUNT = _words(r"^((row |grand )?(total|sum)|support)$")
 _TOTAL = _words(r"(sub|grand|row|col)?(total|sum)s?|^(all|overall|margin|support|σ)$")
 _MEAN = _words(r"^(all|overall|(grand )?total|mean|(macro |weighted )?(avg|average))$")
 _SCORE = _words(r"recall|precision|sensitivity|specificity|accuracy|f1|[pn]pv|[tf][pn]r|errors")
-_SUMMARY = re.compile("|".join(words.pattern for words in (_TOTAL, _MEAN, _SCORE, _CHANCE, _SHARE)))
+_SUMMARY = re.compile("|".join(words.pattern for words in (_TOTAL, _MEAN, _SCORE)))
 _HEADINGS = ("state", "states", "actual", "truth", "class", "label", "theta", "θ", "hypothesis")
 
 
@@ -102,24 +110,31 @@ def _require_no_state_column(
         return
     count = len(table)
     is_bare = rows in (None, tuple(range(count)))
+    is_numbered = all(map(_is_numeral, (rows or ())[:16]))
     for i, label in enumerate(columns[:3]):
         values = np.unique(table[:, i])
         if not isinstance(label, str) or len(values) < max(count, 2):
             continue
         is_counter = values[0] in (0, 1) and (np.diff(values) == 1).all()
         evidence = [
-            label.lower() in ("state", "states", "theta", "θ", "hypothesis"),
+            is_numbered and label.lower() in ("state", "states", "theta", "θ", "hypothesis"),
             is_counter and label.lower() in (*_HEADINGS, "index"),
             i == 0 and is_bare and is_tag,
         ]
         if i == 0 and is_bare and len(columns) > 2:
             evidence.append(is_counter and across != "action" and table[:, 1:].sum(1).min() >= 1)
-            evidence.append(all(isinstance(other, int | float) for other in columns[1:]))
+            evidence.append(not _is_numeral(label) and all(map(_is_numeral, columns[1:])))
+            # An honest first action often costs 0, 1, 2, ..., but seldom 1, 2, 3, ...
+            evidence.append(is_counter and values[0] == 1 and count > 2)
         if any(evidence):
             raise ValueError(
                 f"{name} column {label!r} seems to name the states; make it the rows' labels, as "
                 "set_index does, or if it belongs, label the rows and rename it"
             )
+
+
+def _is_numeral(label: Hashable) -> bool:
+    return re.fullmatch(r"-?[\d.]+", str(label)) is not None
 
 
 def names_an_axis(text: str) -> bool:
@@ -164,6 +179,27 @@ def require_no_margins(table: Numbers, name: str, rows: Labels, columns: Labels)
     """Refuse a row or column that is named as a total or a score, if its numbers bear that out."""
     _require_no_margin(table.T, name, "column", columns, rows or ())
     _require_no_margin(table, name, "row", rows, columns or ())
+    if _is_judged(table) and (name == "loss" or abs(table.sum(1) - 1).max() > 0.02):
+        _require_no_remark(table.T, name, "column", columns)
+        _require_no_remark(table, name, "row", rows)
+
+
+def _require_no_remark(lines: np.ndarray, name: str, kind: str, own: Labels) -> None:
+    """Refuse a prior, a statistic of the other lines, or percentages beside other numbers."""
+    if own is None or len(own) < 3 or len(own) != len(lines):
+        return
+    for i in {*range(min(len(own), 16)), len(own) - 2, len(own) - 1}:
+        line, label = lines[i], own[i]
+        wholes = [level for level in (1, 100) if abs(line.sum() - level) < level / 50]
+        if _says(_CHANCE, label) and wholes and line.min() >= 0 and line.max() < wholes[0]:
+            raise _extra(name, kind, i, own, "looks like a prior", "rename it")
+        is_share = name != "loss" and _says(_SHARE, label)
+        if is_share and sum(not _says(_SHARE, other) for other in own) > 1:
+            raise _extra(name, kind, i, own, "holds percentages beside other numbers", "rename it")
+        for statistic in (f for words, f in _STATISTICS.items() if _says(words, label)):
+            others = np.delete(lines, i, 0)
+            if np.allclose(line, statistic(others, 0), 1e-3, 0) and (others != line).any(1).all():
+                raise _extra(name, kind, i, own, "is computed from the others", "rename it")
 
 
 def _require_no_margin(
@@ -182,15 +218,8 @@ def _require_no_margin(
         beside_rest = np.vstack([lines[i], rest])
         if _says(_TOTAL, own[i]) and (_sums_others(lines, i) or _sums_others(beside_rest, 0)):
             raise _extra(name, kind, i, own, "is the sum of the others", "rename it")
-        is_chances = lines[i].min() >= 0 and np.isclose(lines[i].sum(), [1, 100], 0.02).any()
-        if _says(_CHANCE, own[i]):
-            if is_chances:
-                raise _extra(name, kind, i, own, "looks like a prior", "rename it")
-            continue
         if is_likelihood and _says(_COUNT, own[i]) and (lines[i] >= rest.sum(0)).all():
             raise _extra(name, kind, i, own, "looks like a count of cases", "rename it")
-        if is_likelihood and _says(_SHARE, own[i]) and len(rest) > 1:
-            raise _extra(name, kind, i, own, "holds percentages beside other numbers", "rename it")
         # Margins of shares or of means are averages. So may an honest action be.
         could_be_mean = own[i] in across or (
             is_likelihood and (kind == "row" or np.allclose(lines.sum(1), 1))

@@ -119,7 +119,8 @@ def test_far_means_keep_their_digits(dtype):
     mean = 1e9 + np.array([0, 1])
     median = dj.Problem(experiments.normal(mean), losses.absolute(mean))
     near(dj.bayes_risk(median, EVEN), norm.cdf(-0.5))
-    near(dj.risk(median, dj.bayes_rule(median, EVEN)), norm.cdf(-0.5))
+    if dtype == np.float64:  # Float32 cannot hold its actions, and refuses the rule.
+        near(dj.risk(median, dj.bayes_rule(median, EVEN)), norm.cdf(-0.5))
 
 
 @pytest.mark.slow

@@ -180,11 +180,14 @@ def test_tabulate_is_differentiable_in_what_fn_closes_over():
         (pd.DataFrame([[40, 80, 20], [17, 30, 70]], CLASSES, [*"nab"]), "beside shares"),
         (COUNTS.assign(Total=[105, 122]), "count of cases"),
         (pd.crosstab([0, 0, 1, 1, 1], [*"ababb"]).reset_index(), "name the states"),
-        (COUNTS.assign(state=[7, 9]).iloc[:, ::-1], "name the states"),
-        (COUNTS.assign(**{"% of total": [49, 51]}), "percentages"),
+        (COUNTS.assign(state=[7, 9]).iloc[:, ::-1].set_axis([*"12"]), "name the states"),
+        (COUNTS.assign(**{"% of total": [49, 51]}), "'% of total'"),
+        (COUNTS.set_axis([*"xy"], axis=1).assign(**{"x %": [81, 29]}), "percentages"),
         (COUNTS.assign(Errors=[20, 31]), "summary"),
         (COUNTS.set_axis([*"xy"], axis=1).assign(Mean=[1.36, 1.92]), "computed from"),
         (TURNED.set_axis(["Test positive", "Test negative"]), "transposed"),
+        (TURNED.set_axis(["Test +", "Test -"]), "transposed"),
+        (TURNED.set_axis(["Positive test", "Negative test"]), "transposed"),
         (TURNED.set_axis(["Predicted 0", "Predicted 1"]), "transposed"),
         (TURNED.set_axis(["true a", "true b"], axis=1), "transposed"),
         (TURNED.set_axis(pd.MultiIndex.from_product([["Predicted"], CLASSES])), "transposed"),
@@ -204,6 +207,11 @@ def test_what_does_not_belong_in_a_loss_or_in_logarithms_is_refused():
         (costs.assign(**{"P(state)": 0.5}), "looks like a prior"),
         (costs.assign(sick=[False, True]).iloc[:, ::-1], "name the states"),
         (costs.assign(grade=pd.Categorical([4, 7])).iloc[:, ::-1], "name the states"),
+        (costs.assign(prior_prob=[0.9, 0.1]), "looks like a prior"),
+        (costs.assign(Max=[3, 10]), "computed from the others"),
+        (costs.assign(All=[1.5, 5.5]), "computed from the others"),
+        (pd.DataFrame({"scenario": [1, 2, 3], "x": [0, 4, 9], "y": [3, 2, 1]}), "name the states"),
+        (pd.DataFrame({"Demand": [10, 20], "10": [0, 4], "20": [3, 0]}), "name the states"),
         (costs.reset_index(), "name the states"),
         (costs.assign(theta=[0.2, 0.6]), "name the states"),
         (costs.set_axis([10, 20], axis=1).rename_axis("demand").reset_index(), "name the states"),
@@ -217,6 +225,10 @@ def test_what_does_not_belong_in_a_loss_or_in_logarithms_is_refused():
 def test_axes_with_everyday_names_pass():
     for rows, columns in [("demand", "target"), ("predicted demand", "order")]:
         assert dj.Problem(None, COUNTS.rename_axis(index=rows, columns=columns)).n_actions == 2
+    hands = pd.DataFrame(0.7 * np.eye(3) + 0.1, [*"RPS"], [*"RPS"])
+    assert dj.Problem(hands, 1 - np.eye(3), actions=[*"RPS"]).n_actions == 3
+    levels = pd.DataFrame([[0, 3, 5], [9, 2, 1]], CLASSES, ["local", "state", "federal"])
+    assert dj.Problem(None, levels).n_actions == 3
     surprises = ["better than predicted", "worse than predicted"]
     trades = pd.DataFrame(COUNTS.to_numpy(), surprises, ["buy gold", "sell gold"])
     assert dj.Problem(None, trades).n_actions == 2
