@@ -118,6 +118,10 @@ HIDDEN_JUMPS = {
     "second root": lambda x, t: jnp.where(abs(x + 3) > t, x + 3 - t, 0),
     "clipped factor": lambda x, t: (x + t) * (jnp.minimum(x, t) == t),
     "edge of a domain": lambda x, t: jnp.nan_to_num(jnp.sqrt(x + t), nan=5),
+    "safe sign": lambda x, t: (x + t) / (abs(x + t) + 1e-8),
+    "safe norm": lambda x, t: (x + t) / jnp.sqrt((x + t) ** 2 + 1e-16),
+    "steep sigmoid": lambda x, t: jax.nn.sigmoid(1e7 * (x + t)),
+    "steep ramp": lambda x, t: jnp.clip(1e9 * (x + t), 0, 1),
     "pole": lambda x, t: jnp.arctan(1 / (x + t)),
     "zero to a power": lambda x, t: jnp.power(0.0, jnp.maximum(x - t, 0)),
     "cond": lambda x, t: jax.lax.cond(x > t, lambda: x + t, lambda: 0 * x),
@@ -159,6 +163,7 @@ def smooth(xp, x, t):
         x**2 / t + 1 / (1 + (x + t) ** 2) + 1 / (2 + xp.sin(x + t)),
         1 / (1 + t / 10 + x / 100) ** 3,
         cdf(x + t),
+        (x + t) / xp.sqrt((x + t) ** 2 + 0.01) + xp.tanh(10 * (x + t)),
     ]
 
 

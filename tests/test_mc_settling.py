@@ -90,6 +90,12 @@ GAMBLES = [
         id="near miss",
     ),
     slow(lambda k: 1e5 * jax.nn.relu(1 - abs(random.normal(k) - 1) / 3e-4), 1, id="tent"),
+    slow(lambda k: 1e7 * (abs(random.uniform(k, (6,)) - 0.5) < 0.05).prod(), 1, id="all six"),
+    slow(
+        lambda k: 1e7 * functools.reduce(jnp.logical_and, random.randint(k, (6,), 0, 10) == 4),
+        1,
+        id="one by one",
+    ),
     slow(both, 1, id="two at once"),
     slow(chosen, 1, id="look-up"),
 ]

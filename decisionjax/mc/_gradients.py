@@ -17,7 +17,7 @@ from jaxtyping import Array
 
 from decisionjax._arrays import is_traced
 from decisionjax.mc._graph import Graph, Node, ancestors
-from decisionjax.mc._ranges import Ranges, avoids_poles, stays_defined
+from decisionjax.mc._ranges import Ranges, avoids_poles, is_gradual, stays_defined
 from decisionjax.mc._seams import innermost, sides_meet
 
 T = TypeVar("T")
@@ -31,6 +31,7 @@ _CAUSES = {
     "seam": f"moves a jump, where the two sides of a comparison do not meet. {_MEND}",
     "pole": "moves a point at which the model or the loss may divide by zero, or stop being "
     "defined. Keep the operand away from that point, as in jnp.maximum(divisor, 1e-3).",
+    "steep": f"moves a step so steep that no draw would land on it. Widen the step. {_MEND}",
     "special": "is exactly at a value that the model or the loss tests for with ==, and that "
     "branch need not have the slope of the values around it. Differentiate just beside it.",
     "boundary": "moves a probability or a rate that is at its limit, so the outcomes that it "
@@ -221,6 +222,7 @@ def _verdicts(tree: T, one_draw: Callable[[T, Array], Any], varied: Varied) -> d
     tested = _live_ancestors([n for n in nodes if n.switch or (n.elementwise and not n.real)])
     checks = {
         "seam": [sides_meet(node, ranges) for node in seams],
+        "steep": [is_gradual(node, ranges) for node in nodes],
         "pole": [
             *(avoids_poles(node, ranges) for node in nodes),
             *(stays_defined(node, ranges) for node in tested),

@@ -27,6 +27,9 @@ _INCREASING = REARRANGING | names("""
 _DECREASING = names("neg erfc rsqrt acos")
 _POSITIVE = names("exp exp2 logistic erfc cosh")
 _POSITIVE_ON_POSITIVES = names("mul div pow integer_pow square dot_general reduce_prod cumprod")
+_VANISHING = names("abs sqrt square integer_pow")
+# The narrowest step, as a share of the reach of the draws, whose slope they can be said to show.
+_NARROWEST = 1e-6
 # The operations that give NaN outside these bounds on their first operand.
 _DOMAINS = {
     **dict.fromkeys(names("log log2 sqrt rsqrt pow"), (0, np.inf)),
@@ -264,3 +267,33 @@ def avoids_poles(node: Node, ranges: Ranges) -> Any:
         case _:
             return True
     return jnp.all(clear)
+
+
+def is_gradual(node: Node, ranges: Ranges) -> Any:
+    """False for a step that is continuous in name only, being too narrow for draws to land on."""
+    if not mixes(node.args):
+        return True
+    if node.op in ("logistic", "tanh", "erf", "atan"):
+        inner, width = node.args[0], 1
+    elif node.op == "min" and (top := _offset(node)) and top[0].op == "max":  # `clip`.
+        if not (bottom := _offset(top[0])):
+            return True
+        inner, width = bottom[0], top[1] - bottom[1]
+    elif node.op == "div":  # An epsilon beside `abs(x)` or the like hides a pole.
+        divisor = node.args[1].args[0] if node.args[1].op == "sqrt" else node.args[1]
+        guard = _offset(divisor) if divisor.op in ("add", "max") else None
+        if not guard or guard[0].op not in _VANISHING or not mixes(guard[:1]):
+            return True
+        low, high = ranges[node.args[1]]
+        return jnp.all(low > _NARROWEST * jnp.minimum(high, 1))
+    else:
+        return True
+    low, high = ranges[inner]
+    reach = jnp.minimum(-low, high)
+    return jnp.all(jnp.isinf(reach) | (width == 0) | (reach * _NARROWEST < width))
+
+
+def _offset(node: Node) -> tuple[Node, Any] | None:
+    """The operand of two that varies, and the other's value, if that is the same in every draw."""
+    varying, fixed = sorted(node.args, key=lambda arg: arg.value is not None)
+    return None if fixed.value is None else (varying, fixed.value)

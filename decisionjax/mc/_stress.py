@@ -22,6 +22,8 @@ Path = tuple[int, ...]
 
 _CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _TESTS = {"lt", "le", "gt", "ge", "eq", "ne", "reduce_and", "reduce_or"}
+# On flags, or on zeros and ones, these ask whether all hold at once.
+_CONJUNCTIONS = {"and", "reduce_prod", "reduce_min"}
 # A rejection sampler seldom needs more rounds, so only these have their noise moved.
 _ROUNDS = 2
 
@@ -114,6 +116,8 @@ def _options(equation: Any, origins: list[Origin], hinges: bool) -> int:
     operand = equation.invars[0].aval
     if name in _TESTS:  # A value is compared with itself only to ask about NaN.
         return int(len(set(map(id, equation.invars))) == len(equation.invars))
+    if name in _CONJUNCTIONS:
+        return int(name != "and" or operand.dtype == bool)
     if name in ("max", "min"):  # A hinge, if one side is fixed.
         return int(hinges and Origin.FIXED in origins and operand.dtype.kind in "fi")
     if name in ("argmax", "argmin"):
@@ -253,6 +257,9 @@ def _pulled(equation: Any, inputs: list[Any], lever: Lever, pull: Pull, step: An
         if name in ("eq", "ne") and jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating):
             # Counts may be floats. Other reals are equal only by chance.
             hit &= (jnp.remainder(inputs[0], 1) == 0) & (jnp.remainder(inputs[1], 1) == 0)
+    elif name in _CONJUNCTIONS:
+        other = jnp.ones_like(value)
+        hit &= jnp.all((inputs[0] == 0) | (inputs[0] == 1))
     elif name in ("max", "min"):  # The drawn side wins by as much as it lost.
         fixed, drawn = inputs[:: -1 if lever.origins[0] else 1]
         other = jnp.where(value == drawn, value, 2 * fixed - drawn)

@@ -71,7 +71,7 @@ def _narrowing_caches() -> list[Any]:
 def _refresh_narrowed() -> None:
     """While any trace holds such a copy, JAX reuses it even if the array has been edited."""
     for cache in _narrowing_caches():
-        held = [x() for x in gc.get_referents(cache) if isinstance(x, weakref.ref)]
+        held: list[Any] = [x() for x in gc.get_referents(cache) if isinstance(x, weakref.ref)]
         for array, copy in zip(held[::2], held[1::2]):
             is_pair = type(array) is np.ndarray and type(copy).__name__ == "TypedNdArray"
             if is_pair and array.shape == copy.shape and array.dtype != copy.dtype:
