@@ -3,7 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from decisionjax import experiments, losses, priors, solvers
+from decisionjax import (
+    _context,  # noqa: F401
+    experiments,
+    losses,
+    priors,
+    solvers,
+)
 from decisionjax._bayes import (
     Decomposition,
     InformationValue,

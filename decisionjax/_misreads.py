@@ -164,7 +164,7 @@ def _step(table: np.ndarray) -> float:
     sample = table[:64, :64]
     steps = (10.0**-digits for digits in range(7))
     fits = (step for step in steps if np.allclose(sample / step, np.rint(sample / step), 0, 1e-6))
-    return next(fits, 1e-6 * abs(sample).max())
+    return next(fits, 1e-6 * float(abs(sample).max()))
 
 
 def _extra(

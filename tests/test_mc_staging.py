@@ -19,6 +19,7 @@ from samplers import (
     FRESH,
     KEY,
     fresh,
+    run_script,
 )
 
 from decisionjax import mc
@@ -253,3 +254,16 @@ def test_old_executables_are_freed():
         if power >= _staging._MOST_COMPILED:
             counts.append(live())
     assert counts[-1] <= counts[0]
+
+
+@pytest.mark.slow
+def test_a_jit_that_first_imports_mc_is_traced_once():
+    run_script("""
+import jax
+import decisionjax as dj
+
+traces = []
+first = jax.jit(lambda x: traces.append(dj.mc.decide) or x)
+first(1.0), first(2.0)
+assert len(traces) == 1
+""")

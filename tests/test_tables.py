@@ -222,6 +222,13 @@ def test_what_does_not_belong_in_a_loss_or_in_logarithms_is_refused():
         dj.experiments.from_log(np.log(crosstab()[:2]), normalize=True)
 
 
+def test_unrounded_weights_pass():
+    rng = np.random.default_rng(0)
+    for shape in rng.integers(2, 9, (300, 2)):
+        weights = rng.random(shape) * 10.0 ** rng.integers(-3, 4)
+        assert build(weights).n_observations == shape[1]
+
+
 def test_axes_with_everyday_names_pass():
     for rows, columns in [("demand", "target"), ("predicted demand", "order")]:
         assert dj.Problem(None, COUNTS.rename_axis(index=rows, columns=columns)).n_actions == 2

@@ -243,7 +243,9 @@ def _pulled(equation: Any, inputs: list[Any], lever: Lever, pull: Pull, step: An
     entries = step * math.prod(shape) + jnp.arange(math.prod(shape)).reshape(*shape, 1)
     is_pulled = (pull.levers == lever.number).reshape((1,) * len(shape) + (-1,))
     hit = jnp.any(is_pulled & (pull.entries.reshape(is_pulled.shape) == entries), axis=-1)
-    pull = pull._replace(power=jnp.where(step < 0, 1, pull.power))  # Or a sampler might never end.
+    # Later rounds get plain noise, or a sampler's loop might never end.
+    odds, power = (jnp.where(step < 0, 1, x) for x in (pull.odds, pull.power))
+    pull = pull._replace(odds=odds, power=power)
     if name == "convert_element_type":
         return bind(equation, [_moved(inputs[0], hit, pull, lever)])[0]
     (value,) = bind(equation, inputs)

@@ -19,7 +19,8 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-_CONTEXT = jax.make_user_context()
+from decisionjax._context import TRACE_CONTEXT
+
 # Code that only computes on arrays. The exceptions run functions that their callers supply.
 _ARRAY_CODE = re.compile(
     r"/decisionjax/mc/_(noise|counts|sampling|gradients)\.py"
@@ -83,7 +84,7 @@ def _refresh_narrowed() -> None:
 def afresh() -> Iterator[None]:
     """Inside, tracing runs all of a user's Python, and matrix products have full precision."""
     _refresh_narrowed()
-    with _CONTEXT(_Occasion()), jax.default_matmul_precision("highest"):
+    with TRACE_CONTEXT(_Occasion()), jax.default_matmul_precision("highest"):
         yield
 
 
