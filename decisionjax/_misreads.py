@@ -75,7 +75,7 @@ def read_state_table(table: Any, name: str, across: str) -> tuple[Numbers, Label
         down, along = (listing(own[:2]) if own else "unlabelled" for own in (rows, columns))
         raise _transposed(name, f"its rows are {down} and its columns {along}")
     fields = fields_of(table) if columns and rows in (None, tuple(range(len(numbers)))) else None
-    kinds = [str(x.dtype) for x in (fields or {}).values()]
+    kinds = [str(x.dtype) for key, x in (fields or {}).items() if key in (columns or ())]
     is_tag = kinds[:1] in (["bool"], ["category"]) and kinds[0] not in kinds[1:]
     _require_no_state_column(numbers, name, (rows, columns), across, is_tag)
     return numbers, rows, columns, (down, along)
