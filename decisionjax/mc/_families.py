@@ -108,13 +108,19 @@ def _range(kind: Any, name: str) -> Callable[[Array], Array]:
     return lambda x: x == x
 
 
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_numeric, value))
+    is_number = isinstance(value, (jax.Array, np.ndarray, np.number, float, int))
+    return is_number and not isinstance(value, bool)
+
+
 def valid(d: Any) -> Array:
     """Whether the parameters define a distribution."""
     checks = [
         _range(d.__class__, name)(jnp.asarray(value, float))
         for name, value in d.parameters.items()
-        if isinstance(value, (jax.Array, np.ndarray, np.number, float, int))
-        and not isinstance(value, bool)
+        if _is_numeric(value)
     ]
     checks += [_VALID_TOGETHER.get(family(d), lambda d: True)(d), *map(valid, parts(d))]
     return functools.reduce(jnp.logical_and, map(jnp.all, checks))

@@ -52,7 +52,9 @@ def score_weight(score: Array) -> Array:
 
 @score_weight.defjvp
 def _score_weight_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    weight = score_weight(*primals)
+    # Reverse mode strips a loop's body of custom rules, so the next derivative must need none.
+    held = jax.lax.stop_gradient(primals[0])
+    weight = jnp.exp(jnp.where(jnp.isfinite(held), primals[0] - held, 0))
     return weight, weight * tangents[0]
 
 

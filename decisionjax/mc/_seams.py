@@ -171,25 +171,28 @@ def _probe(
 ) -> tuple[Array, Array]:
     """Whether the switch's boundary was found, and whether the sides are apart there."""
 
-    def look(point: Array) -> tuple[Array, Array]:
-        _, sides, gaps = expression(point, constants)
-        return gaps[switch], sides[switch]
+    def look(point: Array) -> tuple[Array, tuple[Array, Array]]:
+        value, sides, gaps = expression(point, constants)
+        return gaps[switch], (sides[switch], value)
 
-    home = look(start)[1]
+    home, first = look(start)[1]
 
     def step(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        near, far, trial, crossed = state
-        (gap, side), slope = jax.value_and_grad(look, has_aux=True)(trial)
+        near, far, trial, crossed, values = state
+        (gap, (side, value)), slope = jax.value_and_grad(look, has_aux=True)(trial)
         usable = jnp.isfinite(gap)
-        near = jnp.where(usable & (side == home), trial, near)
-        far = jnp.where(usable & (side != home), trial, far)
-        crossed |= usable & (side != home)
+        is_near, is_far = usable & (side == home), usable & (side != home)
+        near, far = jnp.where(is_near, trial, near), jnp.where(is_far, trial, far)
+        # Computed again, the values could round differently and both fall on one side.
+        values = jnp.where(jnp.stack([is_near, is_far]), value, values)
+        crossed |= is_far
         slope = jnp.where(jnp.isfinite(slope) & (low < high), slope, 0)
         newton = jnp.clip(trial - 1.0625 * gap * slope / (slope**2).sum(), low, high)
         onward = jnp.where(jnp.isfinite(newton).all(), newton, (start + trial) / 2)
-        return near, far, jnp.where(crossed, (near + far) / 2, onward), crossed
+        return near, far, jnp.where(crossed, (near + far) / 2, onward), crossed, values
 
-    near, far, _, crossed = jax.lax.fori_loop(0, _STEPS, step, (start, start, other, False))
+    state: Any = start, start, other, False, jnp.stack([first, first])
+    near, far, _, crossed, values = jax.lax.fori_loop(0, _STEPS, step, state)
 
     def measure(point: Array) -> tuple[Array, ...]:
         def entry(point: Array, errors: Array) -> tuple[Array, Array]:
@@ -197,7 +200,7 @@ def _probe(
             return value, gaps[switch]
 
         errors = jnp.ones(expression.size)
-        (value, gap), (slope, effects) = jax.value_and_grad(entry, (0, 1), True)(point, errors)
+        (_, gap), (slope, effects) = jax.value_and_grad(entry, (0, 1), True)(point, errors)
         # The boundary is known to the rounding of its own operands, which may be far larger.
         tilt, shifts = jax.grad(lambda *x: entry(*x)[1], (0, 1))(point, errors)
         slope, effects, tilt, shifts = (
@@ -205,9 +208,9 @@ def _probe(
         )
         rate = jnp.where(tilt > 0, slope / tilt, 0).max()
         eps = jnp.finfo(expression.top[0].aval.dtype).eps
-        return value, gap, eps * (effects.sum() + rate * shifts.sum()) + slope @ abs(far - near)
+        return gap, eps * (effects.sum() + rate * shifts.sum()) + slope @ abs(far - near)
 
-    values, gaps, errors = jax.vmap(measure)(jnp.stack([near, far]))
+    gaps, errors = jax.vmap(measure)(jnp.stack([near, far]))
     found = crossed & jnp.isfinite(gaps).all() & ~jnp.isnan(values).any()
     allowed = _SLACK * jnp.where(jnp.isfinite(values).all(), errors.max(), 0)
     return found, found & (abs(values[0] - values[1]) > allowed)
