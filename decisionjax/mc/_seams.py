@@ -200,17 +200,23 @@ def _probe(
             return value, gaps[switch]
 
         errors = jnp.ones(expression.size)
-        (_, gap), (slope, effects) = jax.value_and_grad(entry, (0, 1), True)(point, errors)
+        (value, gap), (slope, effects) = jax.value_and_grad(entry, (0, 1), True)(point, errors)
         # The boundary is known to the rounding of its own operands, which may be far larger.
         tilt, shifts = jax.grad(lambda *x: entry(*x)[1], (0, 1))(point, errors)
         slope, effects, tilt, shifts = (
             jnp.where(jnp.isfinite(x), abs(x), 0) for x in (slope, effects, tilt, shifts)
         )
         rate = jnp.where(tilt > 0, slope / tilt, 0).max()
-        eps = jnp.finfo(expression.top[0].aval.dtype).eps
-        return gap, eps * (effects.sum() + rate * shifts.sum()) + slope @ abs(far - near)
+        return value, gap, eps * (effects.sum() + rate * shifts.sum()), slope
 
-    gaps, errors = jax.vmap(measure)(jnp.stack([near, far]))
-    found = crossed & jnp.isfinite(gaps).all() & ~jnp.isnan(values).any()
-    allowed = _SLACK * jnp.where(jnp.isfinite(values).all(), errors.max(), 0)
-    return found, found & (abs(values[0] - values[1]) > allowed)
+    # Rounding can still put both on one side, so two wider pairs follow: one just clear of the
+    # boundary to compare, and one further out that shows each side's slope and rounding.
+    eps = jnp.finfo(expression.top[0].aval.dtype).eps
+    widths = np.array([0, 64 * eps, 2.0**-10])[:, None].astype(start.dtype) * (start - far)
+    points = jnp.stack([near + widths, far - widths], 1)
+    again, gaps, errors, slopes = jax.vmap(jax.vmap(measure))(points)
+    found = crossed & jnp.isfinite(gaps[0]).all() & ~jnp.isnan(values).any()
+    pairs, spans = jnp.stack([values, again[1]]), abs(points[:2, 0] - points[:2, 1])
+    allowed = _SLACK * (errors.max() + spans @ slopes.max((0, 1)))
+    allowed = jnp.where(jnp.isfinite(pairs).all(1), allowed, 0)
+    return found, found & (abs(pairs[:, 0] - pairs[:, 1]) > allowed).any()
